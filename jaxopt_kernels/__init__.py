@@ -1,0 +1,36 @@
+"""Momentum, RMSProp, LAMB, smooth L1 and batch norm for JAX and optax."""
+
+from jaxopt_kernels._src.clipping import clip_by_global_norm, global_norm
+from jaxopt_kernels._src.core.masters import master_params
+from jaxopt_kernels._src.core.skipping import all_finite
+from jaxopt_kernels._src.core.step import step
+from jaxopt_kernels._src.losses import smooth_l1_grad, smooth_l1_loss
+from jaxopt_kernels._src.normalization import (
+    BatchNormStats,
+    batch_norm,
+    batch_norm_init,
+    batch_statistics,
+)
+from jaxopt_kernels._src.optimizers.lamb import LambState, lamb
+from jaxopt_kernels._src.optimizers.momentum import MomentumState, momentum
+from jaxopt_kernels._src.optimizers.rmsprop import RMSPropState, rmsprop
+
+__all__ = [
+    "BatchNormStats",
+    "LambState",
+    "MomentumState",
+    "RMSPropState",
+    "all_finite",
+    "batch_norm",
+    "batch_norm_init",
+    "batch_statistics",
+    "clip_by_global_norm",
+    "global_norm",
+    "lamb",
+    "master_params",
+    "momentum",
+    "rmsprop",
+    "smooth_l1_grad",
+    "smooth_l1_loss",
+    "step",
+]

@@ -1,0 +1,71 @@
+"""The global norm of a tree, and clipping by it."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxopt_kernels._src.core.arguments import POSITIVE, as_dtype, number
+from jaxopt_kernels._src.core.collectives import AxisName, split_axes
+from jaxopt_kernels._src.core.numerics import sqrt, square
+from jaxopt_kernels._src.core.precision import compute_dtype, real_dtype
+from jaxopt_kernels._src.core.trees import float_leaf
+
+
+@jax.named_scope("global_norm")
+def global_norm(tree: Any, *, axis_name: AxisName = None) -> jax.Array:
+    """√(Σ|x|²) over all leaves, in float32 or wider. It is finite even where the squares are not.
+
+    Under `shard_map`, leaves that are split over `axis_name` are summed across it, and replicated
+    ones count once.
+
+    >>> import jax.numpy as jnp, jaxopt_kernels as jk
+    >>> float(jk.global_norm([jnp.float16(300), jnp.float16(400)]))
+    500.0
+    """
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+    dtype = real_dtype(compute_dtype(*(leaf.dtype for leaf in leaves)))
+    # A second sum, shrunk by a power of two, serves when the first overflows.
+    shrink = 2.0 ** (-3 * jnp.finfo(dtype).maxexp // 4)
+    by_axes: dict[tuple[Hashable, ...], list[jax.Array]] = {(): [jnp.zeros(2, dtype)]}
+    for leaf in leaves:
+        x = leaf.astype(compute_dtype(leaf.dtype, dtype))
+        sums = jnp.stack([square(x).sum(), square(x * shrink).sum()])
+        by_axes.setdefault(split_axes(axis_name, x), []).append(sums)
+    plain, shrunk = sum(lax.psum(sum(sums), axes) for axes, sums in by_axes.items())
+    return jnp.where(jnp.isinf(plain), sqrt(shrunk) / shrink, sqrt(plain))
+
+
+def clip_by_global_norm(
+    max_norm: ArrayLike, *, axis_name: AxisName = None
+) -> optax.GradientTransformationExtraArgs:
+    """g = g·min(1, max_norm / global_norm(g)), computed in float32 or wider.
+
+    Each leaf keeps its dtype. Gradients that are not finite stay so, for a later `skip_nonfinite`
+    to see.
+
+    >>> import jax.numpy as jnp, jaxopt_kernels as jk
+    >>> tx, grads = jk.clip_by_global_norm(5.0), jnp.float16([300, 400])
+    >>> tx.update(grads, tx.init(grads))[0].tolist()
+    [3.0, 4.0]
+    """
+    bound = number("max_norm", max_norm, POSITIVE)
+
+    def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+        grads = jax.tree.map_with_path(lambda path, g: float_leaf("grads", path, g), updates)
+        norm = global_norm(grads, axis_name=axis_name)
+        limit = as_dtype(bound, norm.dtype)
+        within = norm <= limit
+        factor = jnp.where(within, 1, limit / jnp.where(within, 1, norm))
+
+        def scale(g: jax.Array) -> jax.Array:
+            wide = compute_dtype(g.dtype)
+            return (g.astype(wide) * factor.astype(real_dtype(wide))).astype(g.dtype)
+
+        return jax.tree.map(scale, grads), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)

@@ -1,0 +1,78 @@
+"""Checks on the numbers and flags that users pass."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# A checked number is a Python float when its value is known, so that an option that is off can
+# leave nothing in the traced program.
+Scalar = float | jax.Array
+
+
+class Range(NamedTuple):
+    wording: str
+    low: float
+    high: float
+
+
+def _above(bound: float) -> float:
+    return math.nextafter(bound, math.inf)
+
+
+NON_NEGATIVE = Range("finite and at least 0", 0, math.inf)
+POSITIVE = Range("finite and above 0", _above(0), math.inf)
+BELOW_ONE = Range("at least 0 and below 1", 0, 1)
+FRACTION = Range("between 0 and 1", 0, _above(1))
+
+
+def number(name: str, value: Any, allowed: Range | None) -> Scalar:
+    """Checks a scalar's type and, unless it is traced, its range."""
+    traced = isinstance(value, jax.core.Tracer)
+    array = value if traced else np.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.number):
+        raise TypeError(f"{name} must be a number, got {value!r}.")
+    if array.shape != ():
+        raise ValueError(
+            f"{name} must be a scalar, got shape {array.shape}. Use jax.vmap to try several values."
+        )
+    if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4:
+        raise TypeError(
+            f"{name} has dtype {array.dtype}, too coarse for a hyper-parameter (0.999 is 1 in "
+            "bfloat16). Pass it as float32; under optax.inject_hyperparams, set "
+            "hyperparam_dtype=jnp.float32."
+        )
+    # inject_hyperparams makes every number complex when a parameter is.
+    if traced:
+        return jnp.real(array)
+    if array.imag != 0:
+        raise ValueError(f"{name} must be real, got {value}.")
+    known = float(array.real)
+    if allowed is not None and not allowed.low <= known < allowed.high:
+        raise ValueError(f"{name} must be {allowed.wording}, got {known}.")
+    return known
+
+
+def optional_number(name: str, value: Any, allowed: Range) -> Scalar | None:
+    return None if value is None else number(name, value, allowed)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Checks an option that decides which program is traced."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(
+            f"{name} must be True or False, got {value!r}. It cannot be traced: under jax.jit, "
+            "list it in static_argnames."
+        )
+    return bool(value)
+
+
+def is_known(value: Scalar | None, constant: float) -> bool:
+    return isinstance(value, float) and value == constant
+
+
+def as_dtype(value: Any, dtype: Any) -> Any:
+    """Casts a traced number, so that it cannot promote the arrays it meets."""
+    return value.astype(dtype) if isinstance(value, jax.Array) else value

@@ -1,0 +1,52 @@
+"""Sums of elementwise expressions that leave no parameter-sized temporary."""
+
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_kernels._src.native.choice import on_one_cpu
+
+# A variadic reduce adds one element at a time: over 16M float32 values it is 3% off.
+_BLOCK = 1024
+
+Terms = tuple[jax.Array, ...]
+
+
+def fused_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms]:
+    """Sums each array, whole or by slice of axis 0. A group's arrays share a shape and one pass."""
+    return on_one_cpu(_blocked_sums, _plain_sums, groups, by_slice)
+
+
+def _plain_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms]:
+    return [
+        tuple(jnp.sum(x, axis=range(kept, x.ndim)) for x in terms)
+        for terms, kept in zip(groups, by_slice, strict=True)
+    ]
+
+
+def _blocked_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms]:
+    """XLA's CPU code fuses its operands into a variadic reduce, but writes them out for a sum."""
+    results = []
+    for terms, kept in zip(groups, by_slice, strict=True):
+        terms = tuple(lax.collapse(x, int(kept)) if x.ndim else x[None] for x in terms)
+        while terms[0].shape[-1] > _BLOCK:
+            terms = _sum_last_axis(tuple(map(_split_last_axis, terms)))
+        results.append(_sum_last_axis(terms))
+    return results
+
+
+def _split_last_axis(x: jax.Array) -> jax.Array:
+    if padding := -x.shape[-1] % _BLOCK:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
+    return x.reshape(*x.shape[:-1], x.shape[-1] // _BLOCK, _BLOCK)
+
+
+def _sum_last_axis(terms: Terms) -> Terms:
+    zeros = tuple(np.zeros((), x.dtype) for x in terms)
+    return lax.reduce(
+        terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), (terms[0].ndim - 1,)
+    )

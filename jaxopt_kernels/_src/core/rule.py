@@ -1,0 +1,82 @@
+"""What an optimizer's equations are given, and what they return."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+
+from jaxopt_kernels._src.core.arguments import Scalar, is_known
+from jaxopt_kernels._src.core.collectives import AxisName
+from jaxopt_kernels._src.core.masks import Mask
+from jaxopt_kernels._src.core.skipping import Skip, unless_skipped
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What all leaves share in one step. Its numbers have the leaves' real dtype."""
+
+    lr: Scalar
+    t: jax.Array
+    skip: Skip
+    axis_name: AxisName = dataclasses.field(metadata={"static": True})
+    backend: str = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """One parameter with its gradient and state, all in float32 or wider."""
+
+    param: jax.Array
+    grad: jax.Array
+    slots: dict[str, jax.Array]
+    weight_decay: Scalar
+    masks: dict[str, bool]
+    # Whether param or grad is computed from what is stored. XLA fuses that; a kernel needs a copy.
+    converted: bool = dataclasses.field(metadata={"static": True})
+
+    def plus_decay(self, x: jax.Array) -> jax.Array:
+        """x + wd·p."""
+        return x if is_known(self.weight_decay, 0) else x + self.weight_decay * self.param
+
+    def store(self, step: Step, **slots: jax.Array) -> Self:
+        """This leaf with new state, or with the old if the step is skipped."""
+        kept = {name: unless_skipped(step.skip, x, self.slots[name]) for name, x in slots.items()}
+        return dataclasses.replace(self, slots=self.slots | kept)
+
+
+class Move(NamedTuple):
+    """The outcome for one leaf: p += change. `log` is its entry in the rule's logged vector."""
+
+    change: jax.Array
+    leaf: Leaf
+    log: jax.Array | None = None
+
+
+class Slot(NamedTuple):
+    """A state field shaped like the params. A `real` one is real for complex leaves too."""
+
+    initial: Scalar = 0.0
+    real: bool = False
+
+
+Equations = Callable[[Any, Step, list[Leaf]], list[Move]]
+
+
+class Rule(NamedTuple):
+    """An optimizer, less everything that optimizers share."""
+
+    name: str
+    equations: Equations
+    hyper: Any  # A pytree of checked numbers and flags: the equations' first argument.
+    state_type: Any
+    slots: Mapping[str, Slot | None]  # None for a field that these options leave unused.
+    masks: Mapping[str, tuple[Mask, bool]] = {}  # Each with the value that None stands for.
+    logged_field: str | None = None
+    has_kernel: bool = False
+
+
+def leafwise(equations: Callable[[Any, Step, Leaf], Move]) -> Equations:
+    return lambda hyper, step, leaves: [equations(hyper, step, leaf) for leaf in leaves]

@@ -1,0 +1,57 @@
+"""Deciding whether a step is skipped, and counting the skips."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_kernels._src.core.collectives import AxisName, any_shard
+
+# A boolean scalar, or None when the step is known to be applied.
+Skip = jax.Array | None
+
+
+def all_finite(tree: Any, *, axis_name: AxisName = None) -> jax.Array:
+    """Whether no leaf holds an inf or a NaN, on any shard of `axis_name`.
+
+    >>> import jax.numpy as jnp, jaxopt_kernels as jk
+    >>> bool(jk.all_finite({"w": jnp.array([1.0, jnp.inf])}))
+    False
+    """
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+    flags = [jnp.isfinite(x).all() for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)]
+    return ~any_shard(~functools.reduce(jnp.logical_and, flags, jnp.asarray(True)), axis_name)
+
+
+def should_skip(skip_update: Any, checked_grads: Any, axis_name: AxisName) -> Skip:
+    """Combines the user's flag with a finite check of `checked_grads`, unless that is None."""
+    skip = None
+    if skip_update is not False and skip_update is not None:
+        skip = jnp.asarray(skip_update)
+        if skip.shape != ():
+            raise ValueError(
+                f"skip_update must be one flag for the whole step, got shape {skip.shape}. "
+                "Reduce it with jnp.any, or vmap the step."
+            )
+        skip = skip.astype(bool)
+    if checked_grads is not None:
+        nonfinite = ~all_finite(checked_grads)
+        skip = nonfinite if skip is None else skip | nonfinite
+    return None if skip is None else any_shard(skip, axis_name)
+
+
+def unless_skipped(skip: Skip, applied: jax.Array, skipped: Any) -> jax.Array:
+    return applied if skip is None else jnp.where(skip, skipped, applied)
+
+
+def advance_counters(skip: Skip, state: Any) -> dict[str, jax.Array]:
+    count, skipped, run = map(jnp.asarray, (state.count, state.skipped, state.consecutive_skips))
+    applied = {"count": optax.safe_increment(count), "skipped": skipped}
+    applied["consecutive_skips"] = jnp.zeros_like(run)
+    if skip is None:
+        return applied
+    held = {"count": count, "skipped": optax.safe_increment(skipped)}
+    held["consecutive_skips"] = optax.safe_increment(run)
+    return jax.tree.map(functools.partial(jnp.where, skip), held, applied)

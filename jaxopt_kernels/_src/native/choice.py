@@ -1,0 +1,104 @@
+"""One function in two forms: the one tuned for a single CPU device, and its definition.
+
+The pair is bound as a primitive, so the choice waits until lowering, when the platform and the
+number of devices are known. Differentiating or batching the primitive gives the definition.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+Result = TypeVar("Result")
+Flat = Callable[..., list[jax.Array]]
+
+
+def on_one_cpu(
+    tuned: Callable[..., Result],
+    definition: Callable[..., Result],
+    *args: Any,
+    elsewhere: Callable[[], None] = lambda: None,
+) -> Result:
+    """Returns `tuned(*args)` on one CPU device, and `definition(*args)` everywhere else.
+
+    Neither may close over a traced value. Leaves of `args` that are not arrays stay static.
+    `elsewhere` is called when the devices, rather than a transformation, rule `tuned` out.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    operands = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    static = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+    if not operands or any(not jax.typeof(x).sharding.mesh.empty for x in operands):
+        elsewhere()
+        return definition(*args)
+
+    def unflatten(arrays: Sequence[jax.Array]) -> Any:
+        rest = iter(arrays)
+        return structure.unflatten([next(rest) if leaf is None else leaf for leaf in static])
+
+    trace = jax.make_jaxpr(lambda *arrays: tuned(*unflatten(arrays)), return_shape=True)
+    program, shapes = trace(*operands)
+    results = _choice_p.bind(
+        *operands,
+        tuned=jaxpr_as_fun(program),
+        definition=lambda *arrays: jax.tree.leaves(definition(*unflatten(arrays))),
+        elsewhere=elsewhere,
+        avals=tuple(program.out_avals),
+    )
+    return jax.tree.structure(shapes).unflatten(results)
+
+
+def _run_eagerly(
+    *arrays: Any, tuned: Flat, definition: Flat, elsewhere: Callable[[], None], **_: Any
+) -> list[jax.Array]:
+    devices = {device for x in arrays if isinstance(x, jax.Array) for device in x.devices()}
+    if [device.platform for device in devices] == ["cpu"]:
+        return tuned(*arrays)
+    elsewhere()
+    return definition(*arrays)
+
+
+def _lower(
+    context: Any,
+    *values: Any,
+    tuned: Flat,
+    definition: Flat,
+    elsewhere: Callable[[], None],
+    **_: Any,
+) -> Any:
+    module = context.module_context
+    devices = getattr(module.axis_context, "num_devices", None)
+    # An exported program must run anywhere, also where this library is not installed.
+    exported = module.lowering_parameters.for_export
+    if tuple(module.platforms) == ("cpu",) and devices == 1 and not exported:
+        return mlir.lower_fun(tuned)(context, *values)
+    elsewhere()
+    return mlir.lower_fun(definition)(context, *values)
+
+
+def _differentiate(
+    primals: Sequence[Any], tangents: Sequence[Any], *, definition: Flat, **_: Any
+) -> Any:
+    # Zero tangents stay out: times an infinite derivative they would give NaN.
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def of_moving(*values: jax.Array) -> list[jax.Array]:
+        replaced = dict(zip(moving, values, strict=True))
+        return definition(*(replaced.get(i, primal) for i, primal in enumerate(primals)))
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, definition: Flat, **_: Any) -> Any:
+    results = jax.vmap(definition, in_axes=tuple(axes))(*arrays)
+    return results, [0] * len(results)
+
+
+_choice_p = Primitive("on_one_cpu")
+_choice_p.multiple_results = True
+_choice_p.def_impl(_run_eagerly)
+_choice_p.def_abstract_eval(lambda *_, avals, **__: avals)
+mlir.register_lowering(_choice_p, _lower)
+ad.primitive_jvps[_choice_p] = _differentiate
+batching.primitive_batchers[_choice_p] = _batch

@@ -1,0 +1,3 @@
+#include "isa.h"
+
+extern "C" __attribute__((visibility("default"))) int32_t jk_best_isa() { return jk::BestIsa(); }

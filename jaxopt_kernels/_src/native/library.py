@@ -1,0 +1,49 @@
+"""Loads the compiled kernels, on first use: importing the package must not start a back end."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+INSTRUCTION_SETS = ("baseline", "AVX2", "AVX-512")
+_LIBRARY = Path(__file__).with_name("libkernels.so")
+_KERNELS = ("jk_lamb_moments",)
+
+
+@functools.cache
+def _open() -> ctypes.CDLL:
+    return ctypes.CDLL(str(_LIBRARY))
+
+
+@functools.cache
+def why_unavailable() -> str | None:
+    """Registers the kernels with XLA. Returns None if that worked, and otherwise the reason."""
+    if not _LIBRARY.exists():
+        report = _LIBRARY.with_name("build_error.txt")
+        if report.exists():
+            reason = report.read_text(encoding="utf-8")
+            return f"at installation, {reason}. Install a C++17 compiler, then reinstall."
+        return "this source tree was never built. Run `pip install -e .` in it."
+    try:
+        # With the back end up, a rejected handler raises here and not in some later jnp call.
+        jax.local_devices(backend="cpu")
+        for name in _KERNELS:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_open()[name]), platform="cpu")
+    except (OSError, AttributeError, RuntimeError) as error:
+        return f"they could not be loaded: {error}"
+    return None
+
+
+def instruction_set() -> int:
+    """The index in INSTRUCTION_SETS of the widest set this processor has."""
+    return int(_open().jk_best_isa())
+
+
+def ffi_call(name: str, results: list[Any], in_place: dict[int, int]) -> Callable[..., Any]:
+    """The bare call of a kernel; `in_place` maps operands to the results that overwrite them."""
+    call = jax.ffi.ffi_call(name, results, input_output_aliases=in_place)
+    return functools.partial(call, max_isa=np.int32(instruction_set()))

@@ -1,0 +1,66 @@
+// Splits leaves into chunks and runs them on XLA's thread pool.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <cstdint>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace jk {
+
+// Fixed, so that sums are taken in one order whatever the number of threads.
+inline constexpr int64_t kChunkSize = 16384;
+// Waking a thread costs about as much as this many elements.
+inline constexpr int64_t kMinElementsPerThread = 4 * kChunkSize;
+
+struct Chunk {
+  size_t leaf;
+  int64_t begin, size;
+};
+
+inline void AppendChunks(size_t leaf, int64_t size, std::vector<Chunk>& chunks) {
+  for (int64_t begin = 0; begin < size; begin += kChunkSize) {
+    chunks.push_back({leaf, begin, std::min(kChunkSize, size - begin)});
+  }
+}
+
+// Calls work(i) for each chunk i, and returns when all are done. The caller takes chunks too and
+// waits only for those already running, so a busy or one-thread pool cannot deadlock it.
+template <typename Work>
+void ForEachChunk(xla::ffi::ThreadPool& pool, const std::vector<Chunk>& chunks, const Work& work) {
+  struct Progress {
+    std::atomic<size_t> next{0}, done{0};
+  };
+  // Shared, because a helper may start after this call has returned. It then finds no work.
+  auto progress = std::make_shared<Progress>();
+  const size_t count = chunks.size();
+  auto drain = [progress, count, work = &work] {
+    for (size_t i; (i = progress->next.fetch_add(1)) < count; progress->done.fetch_add(1)) {
+      (*work)(i);
+    }
+  };
+
+  int64_t elements = 0;
+  for (const Chunk& chunk : chunks) elements += chunk.size;
+  const int64_t threads = std::min(pool.num_threads(), elements / kMinElementsPerThread);
+  std::fenv_t callers;  // Helpers must flush subnormals exactly as the caller does.
+  std::fegetenv(&callers);
+  for (int64_t helper = 1; helper < threads; ++helper) {
+    pool.Schedule([drain, callers] {
+      std::fenv_t own;
+      std::fegetenv(&own);
+      std::fesetenv(&callers);
+      drain();
+      std::fesetenv(&own);
+    });
+  }
+  drain();
+  while (progress->done.load() < count) std::this_thread::yield();
+}
+
+}  // namespace jk

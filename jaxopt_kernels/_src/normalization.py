@@ -1,0 +1,163 @@
+"""Batch normalization, as a function from running statistics to new ones."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxopt_kernels._src.core.arguments import (
+    FRACTION,
+    NON_NEGATIVE,
+    Scalar,
+    as_dtype,
+    flag,
+    number,
+)
+from jaxopt_kernels._src.core.collectives import AxisName
+from jaxopt_kernels._src.core.numerics import divide, sqrt
+from jaxopt_kernels._src.moments import Batch, Moments
+from jaxopt_kernels._src.native import dispatch
+
+
+class BatchNormStats(NamedTuple):
+    """The running mean and variance of each channel."""
+
+    mean: jax.Array
+    var: jax.Array
+
+
+def batch_norm_init(num_features: int, dtype: DTypeLike = jnp.float32) -> BatchNormStats:
+    """Running statistics for `num_features` channels: mean 0 and variance 1.
+
+    >>> import jaxopt_kernels as jk
+    >>> jk.batch_norm_init(2).var.tolist()
+    [1.0, 1.0]
+    """
+    if not hasattr(num_features, "__index__") or num_features < 0:
+        raise ValueError(f"num_features must be the number of channels, got {num_features!r}.")
+    _check_stats_dtype("dtype", jnp.dtype(dtype))
+    return BatchNormStats(jnp.zeros(num_features, dtype), jnp.ones(num_features, dtype))
+
+
+@jax.named_scope("batch_statistics")
+def batch_statistics(
+    x: ArrayLike, *, axis: int = -1, mask: ArrayLike | None = None, axis_name: AxisName = None
+) -> tuple[jax.Array, jax.Array]:
+    """The mean and biased variance of each channel, in float32 or wider. Both are 0 if it is empty.
+
+    The arguments are those of `batch_norm`.
+
+    >>> import jax.numpy as jnp, jaxopt_kernels as jk
+    >>> mean, var = jk.batch_statistics(jnp.array([[9999.0], [10001.0]]))
+    >>> mean.tolist(), var.tolist()
+    ([10000.0], [1.0])
+    """
+    moments = Batch(x, axis, mask).moments(axis_name)
+    return moments.mean.ravel(), moments.var.ravel()
+
+
+@jax.named_scope("batch_norm")
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    stats: BatchNormStats,
+    *,
+    training: bool,
+    update_rate: ArrayLike = 0.1,
+    eps: ArrayLike = 1e-5,
+    axis: int = -1,
+    unbiased_running_var: bool = False,
+    mask: ArrayLike | None = None,
+    axis_name: AxisName = None,
+    backend: str = "auto",
+) -> tuple[jax.Array, BatchNormStats]:
+    """y = scale·(x - mean) / √(var + eps) + bias, for each channel.
+
+    Args:
+        x: The input, of rank 2 or more.
+        scale: One factor for each channel, or None.
+        bias: One offset for each channel, or None.
+        stats: The running statistics, from `batch_norm_init` or an earlier call.
+        training: If True, normalize by the batch's mean and biased variance over all axes but
+            `axis`, and move the running statistics. If False, normalize by the running statistics.
+        update_rate: running = (1 - update_rate)·running + update_rate·batch.
+        eps: Added to the variance.
+        axis: The channel axis.
+        unbiased_running_var: Feed the running variance with var·n/(n - 1), as PyTorch does.
+        mask: Booleans of x's rank that broadcast to it. Positions that are False count for
+            nothing, give y = 0 and get no gradient.
+        axis_name: The mapped axis over which the batch is split.
+        backend: "xla", or "auto" for a native CPU kernel where there is one.
+
+    Returns:
+        y, in x's dtype, and the new running statistics, which carry no gradient. A channel whose
+        batch is empty or not finite keeps its running statistics.
+
+    >>> import jax.numpy as jnp, jaxopt_kernels as jk
+    >>> x, stats = jnp.array([[1.0], [3.0]]), jk.batch_norm_init(1)
+    >>> y, stats = jk.batch_norm(x, None, None, stats, training=True)
+    >>> print(y.ravel().round(3), stats.mean)
+    [-1.  1.] [0.2]
+    """
+    dispatch.check_backend(backend, has_kernel=False)
+    batch = Batch(x, axis, mask)
+    rate = number("update_rate", update_rate, FRACTION)
+    epsilon = as_dtype(number("eps", eps, NON_NEGATIVE), batch.values.dtype)
+    unbiased = flag("unbiased_running_var", unbiased_running_var)
+    stats = _checked_stats(stats, batch)
+
+    if flag("training", training):
+        moments = batch.moments(axis_name)
+        centered, var = moments.centered, moments.var
+        stats = _advance(stats, moments, rate, unbiased)
+    else:
+        centered = batch.values - batch.per_channel("stats.mean", stats.mean)
+        var = batch.per_channel("stats.var", stats.var)
+    gain = jnp.ones_like(var) if scale is None else batch.per_channel("scale", scale)
+    y = centered * divide(gain, sqrt(var + epsilon), epsilon)
+    if bias is not None:
+        y += batch.per_channel("bias", bias)
+    return batch.masked(y).astype(batch.dtype), lax.stop_gradient(stats)
+
+
+def _check_stats_dtype(name: str, dtype: Any) -> None:
+    if dtype not in (jnp.float32, jnp.float64):
+        raise TypeError(
+            f"{name} must be float32 or float64, got {dtype}: in 16 bits a running average stops "
+            "moving. Keep the statistics in float32; x may have any precision."
+        )
+
+
+def _checked_stats(stats: Any, batch: Batch) -> BatchNormStats:
+    if not isinstance(stats, tuple | list) or len(stats) != 2:
+        raise TypeError(
+            f"stats must be a BatchNormStats(mean, var), got {type(stats).__name__}. "
+            "Make one with batch_norm_init."
+        )
+    checked = BatchNormStats(*map(jnp.asarray, stats))
+    for name, array in checked._asdict().items():
+        _check_stats_dtype(f"stats.{name}", array.dtype)
+        batch.check_channels(f"stats.{name}", array)
+    return checked
+
+
+def _advance(
+    stats: BatchNormStats, moments: Moments, rate: Scalar, unbiased: bool
+) -> BatchNormStats:
+    mean, var, n = (lax.stop_gradient(x).ravel() for x in (moments.mean, moments.var, moments.n))
+    if unbiased:
+        var = var * (n / jnp.maximum(n - 1, 1))
+    usable = (n > 0) & jnp.isfinite(mean) & jnp.isfinite(var)
+
+    def blend(running: jax.Array, batch: jax.Array, where: jax.Array) -> jax.Array:
+        weight = as_dtype(rate, running.dtype)
+        return jnp.where(
+            where, (1 - weight) * running + weight * batch.astype(running.dtype), running
+        )
+
+    # One sample says nothing about an unbiased variance.
+    has_variance = usable & (n > 1) if unbiased else usable
+    return BatchNormStats(blend(stats.mean, mean, usable), blend(stats.var, var, has_variance))

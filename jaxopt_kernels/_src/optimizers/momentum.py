@@ -1,0 +1,123 @@
+"""Gradient descent with momentum."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jaxopt_kernels._src.core.arguments import (
+    BELOW_ONE,
+    FRACTION,
+    POSITIVE,
+    Scalar,
+    flag,
+    is_known,
+    number,
+)
+from jaxopt_kernels._src.core.collectives import AxisName
+from jaxopt_kernels._src.core.driver import LearningRate, Optimizer
+from jaxopt_kernels._src.core.masks import Mask, guard_mask_functions
+from jaxopt_kernels._src.core.rule import Leaf, Move, Rule, Slot, Step, leafwise
+
+
+class MomentumState(NamedTuple):
+    """The state of `momentum`. `trace` is the velocity v."""
+
+    count: jax.Array
+    skipped: jax.Array
+    consecutive_skips: jax.Array
+    master: Any
+    trace: Any
+
+
+class Velocity(NamedTuple):
+    """The momentum rule, which RMSProp applies too."""
+
+    beta: Scalar
+    nesterov: bool
+    lr_in_momentum: bool
+    dampening: Scalar = 0.0
+
+    def move(self, step: Step, leaf: Leaf, g: jax.Array) -> Move:
+        push = -step.lr * g if self.lr_in_momentum else g
+        damped = push
+        if not is_known(self.dampening, 0):
+            damped = jnp.where(step.t > 1, 1 - self.dampening, 1) * push
+        v = self.beta * leaf.slots["trace"] + damped
+        heading = self.beta * v + push if self.nesterov else v
+        change = heading if self.lr_in_momentum else -step.lr * heading
+        return Move(change, leaf.store(step, trace=v))
+
+
+class _Hyper(NamedTuple):
+    batch_size: Scalar
+    velocity: Velocity
+
+
+def _equations(h: _Hyper, step: Step, leaf: Leaf) -> Move:
+    g = leaf.grad if is_known(h.batch_size, 1) else leaf.grad / h.batch_size
+    return h.velocity.move(step, leaf, leaf.plus_decay(g))
+
+
+@guard_mask_functions
+def momentum(
+    learning_rate: LearningRate,
+    beta: ArrayLike = 0.9,
+    *,
+    batch_size: ArrayLike = 1,
+    nesterov: bool = False,
+    dampening: ArrayLike = 0.0,
+    lr_in_momentum: bool = True,
+    weight_decay: ArrayLike = 0.0,
+    weight_decay_mask: Mask = None,
+    skip_nonfinite: bool = False,
+    master_weights: bool = True,
+    axis_name: AxisName = None,
+    backend: str = "auto",
+) -> optax.GradientTransformationExtraArgs:
+    """Momentum: v = β·v - lr·g; p += v, where g = grad / batch_size + wd·p.
+
+    Args:
+        learning_rate: A number, or a schedule of the number of steps applied so far.
+        beta: β, the share of the velocity that is kept.
+        batch_size: Divides the gradient, for gradients that are summed over a batch.
+        nesterov: Look ahead: p += β·v - lr·g.
+        dampening: From the second step on, the g that enters v is scaled by 1 - dampening.
+        lr_in_momentum: If False, v = β·v + g; p -= lr·v, as in PyTorch and `optax.sgd`.
+            The two forms differ whenever the rate changes.
+        weight_decay: wd, added to the gradient.
+        weight_decay_mask: The leaves that decay: a pytree (or prefix) of booleans, or a function
+            of the params that returns one. By default, all.
+        skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
+        master_weights: Step 16-bit parameters through a float32 copy.
+        axis_name: The `shard_map` axis over which leaves are split.
+        backend: "xla", or "auto" for a native CPU kernel where there is one.
+
+    >>> import jax.numpy as jnp, optax, jaxopt_kernels as jk
+    >>> tx, params = jk.momentum(0.25, beta=0.5), jnp.zeros(1)
+    >>> state = tx.init(params)
+    >>> for _ in range(2):
+    ...     updates, state = tx.update(jnp.ones(1), state, params)
+    ...     params = optax.apply_updates(params, updates)
+    >>> params.tolist()
+    [-0.625]
+    """
+    velocity = Velocity(
+        beta=number("beta", beta, BELOW_ONE),
+        nesterov=flag("nesterov", nesterov),
+        lr_in_momentum=flag("lr_in_momentum", lr_in_momentum),
+        dampening=number("dampening", dampening, FRACTION),
+    )
+    hyper = _Hyper(number("batch_size", batch_size, POSITIVE), velocity)
+    return Optimizer(
+        Rule("momentum", leafwise(_equations), hyper, MomentumState, {"trace": Slot()}),
+        learning_rate,
+        weight_decay=weight_decay,
+        weight_decay_mask=weight_decay_mask,
+        skip_nonfinite=skip_nonfinite,
+        master_weights=master_weights,
+        axis_name=axis_name,
+        backend=backend,
+    ).transformation()

@@ -1,0 +1,128 @@
+"""RMSProp, plain and centered."""
+
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from jax.typing import ArrayLike
+
+from jaxopt_kernels._src.core.arguments import BELOW_ONE, NON_NEGATIVE, Scalar, flag, number
+from jaxopt_kernels._src.core.collectives import AxisName
+from jaxopt_kernels._src.core.driver import LearningRate, Optimizer
+from jaxopt_kernels._src.core.masks import Mask, guard_mask_functions
+from jaxopt_kernels._src.core.numerics import divide, sqrt, square
+from jaxopt_kernels._src.core.rule import Leaf, Move, Rule, Slot, Step, leafwise
+from jaxopt_kernels._src.optimizers.momentum import Velocity
+
+
+class RMSPropState(NamedTuple):
+    """The state of `rmsprop`.
+
+    `nu` is s: the mean square or, when centered, the variance. `mu` is the mean gradient, None
+    unless centered. `trace` is the velocity, None without momentum.
+    """
+
+    count: jax.Array
+    skipped: jax.Array
+    consecutive_skips: jax.Array
+    master: Any
+    nu: Any
+    mu: Any
+    trace: Any
+
+
+class _Hyper(NamedTuple):
+    decay: Scalar
+    eps: Scalar
+    centered: bool
+    eps_in_sqrt: bool
+    velocity: Velocity | None
+
+
+def _equations(h: _Hyper, step: Step, leaf: Leaf) -> Move:
+    g, s, rho = leaf.plus_decay(leaf.grad), leaf.slots["nu"], h.decay
+    if h.centered:
+        # The recurrence of ms - mg², without that subtraction's cancellation.
+        mg = leaf.slots["mu"]
+        s = rho * (s + (1 - rho) * square(g - mg))
+        leaf = leaf.store(step, nu=s, mu=rho * mg + (1 - rho) * g)
+    else:
+        s = rho * s + (1 - rho) * square(g)
+        leaf = leaf.store(step, nu=s)
+    d = sqrt(s + h.eps) if h.eps_in_sqrt else sqrt(s) + h.eps
+    scaled = divide(g, d, h.eps)
+    if h.velocity is None:
+        return Move(-step.lr * scaled, leaf)
+    return h.velocity.move(step, leaf, scaled)
+
+
+@guard_mask_functions
+def rmsprop(
+    learning_rate: LearningRate,
+    decay: ArrayLike = 0.9,
+    eps: ArrayLike = 1e-8,
+    *,
+    momentum: ArrayLike | None = None,
+    nesterov: bool = False,
+    centered: bool = False,
+    eps_in_sqrt: bool = True,
+    initial_scale: ArrayLike = 0.0,
+    lr_in_momentum: bool = True,
+    weight_decay: ArrayLike = 0.0,
+    weight_decay_mask: Mask = None,
+    skip_nonfinite: bool = False,
+    master_weights: bool = True,
+    axis_name: AxisName = None,
+    backend: str = "auto",
+) -> optax.GradientTransformationExtraArgs:
+    """RMSProp: s = decay·s + (1 - decay)·g²; p -= lr·g / √(s + eps), where g = grad + wd·p.
+
+    Args:
+        learning_rate: A number, or a schedule of the number of steps applied so far.
+        decay: The share of the running averages that is kept.
+        eps: Keeps the denominator above 0. With eps = 0, 0/0 is 0.
+        momentum: If given, the scaled gradient goes through `momentum`'s rule with this β.
+        nesterov: As in `momentum`.
+        centered: Make s the running variance of g rather than its mean square.
+        eps_in_sqrt: If False, divide by √s + eps, as PyTorch does.
+        initial_scale: The value at which s starts.
+        lr_in_momentum: As in `momentum`.
+        weight_decay: wd, added to the gradient.
+        weight_decay_mask: The leaves that decay, as in `momentum`.
+        skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
+        master_weights: Step 16-bit parameters through a float32 copy.
+        axis_name: The `shard_map` axis over which leaves are split.
+        backend: "xla", or "auto" for a native CPU kernel where there is one.
+
+    >>> import jax.numpy as jnp, jaxopt_kernels as jk
+    >>> tx, params = jk.rmsprop(1.0, decay=0.75, eps=0.0), jnp.zeros(1)
+    >>> params, state = jk.step(tx, jnp.ones(1), tx.init(params), params)
+    >>> params.tolist()
+    [-2.0]
+    """
+    flags = flag("nesterov", nesterov), flag("lr_in_momentum", lr_in_momentum)
+    velocity = (
+        None if momentum is None else Velocity(number("momentum", momentum, BELOW_ONE), *flags)
+    )
+    hyper = _Hyper(
+        decay=number("decay", decay, BELOW_ONE),
+        eps=number("eps", eps, NON_NEGATIVE),
+        centered=flag("centered", centered),
+        eps_in_sqrt=flag("eps_in_sqrt", eps_in_sqrt),
+        velocity=velocity,
+    )
+    slots = {
+        "nu": Slot(number("initial_scale", initial_scale, NON_NEGATIVE), real=True),
+        "mu": Slot() if centered else None,
+        "trace": None if velocity is None else Slot(),
+    }
+    return Optimizer(
+        Rule("rmsprop", leafwise(_equations), hyper, RMSPropState, slots),
+        learning_rate,
+        weight_decay=weight_decay,
+        weight_decay_mask=weight_decay_mask,
+        skip_nonfinite=skip_nonfinite,
+        master_weights=master_weights,
+        axis_name=axis_name,
+        backend=backend,
+    ).transformation()
