@@ -36,7 +36,8 @@ def global_norm(tree: Any, *, axis_name: AxisName = None) -> jax.Array:
         x = leaf.astype(compute_dtype(leaf.dtype, dtype))
         sums = jnp.stack([square(x).sum(), square(x * shrink).sum()])
         by_axes.setdefault(split_axes(axis_name, x), []).append(sums)
-    plain, shrunk = sum(lax.psum(sum(sums), axes) for axes, sums in by_axes.items())
+    totals = [lax.psum(sum(sums), axes) for axes, sums in by_axes.items()]
+    plain, shrunk = jnp.stack(totals).sum(0)
     return jnp.where(jnp.isinf(plain), sqrt(shrunk) / shrink, sqrt(plain))
 
 

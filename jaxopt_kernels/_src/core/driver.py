@@ -204,10 +204,10 @@ def _full_like(param: jax.Array, dtype: Any, value: Scalar) -> jax.Array:
 def _as_update(
     param: jax.Array, change: jax.Array, master: jax.Array | None, skip: Skip
 ) -> jax.Array:
-    update = (
-        change.astype(param.dtype) if master is None else precision.update_towards(master, param)
-    )
-    return unless_skipped(skip, update, precision.negative_zero(update.dtype))
+    update = change if master is None else precision.update_towards(master, param)
+    # Selected before the cast, since a bfloat16 constant loses the sign of its zero under jit.
+    update = unless_skipped(skip, update, precision.negative_zero(update.dtype))
+    return update.astype(param.dtype) if master is None else update
 
 
 def _as_param(

@@ -46,3 +46,11 @@ def one_minus_power(base: Scalar, exponent: jax.Array) -> jax.Array:
     small = base < 0.5
     near_one = -jnp.expm1(exponent * jnp.log(jnp.where(small, 0.5, base)))
     return jnp.where(small, 1 - base**exponent, near_one)
+
+
+def after(non_negative: jax.Array, x: jax.Array) -> jax.Array:
+    """x, made to depend on another array, so that XLA computes that one first.
+
+    XLA overwrites state in place only when everything that reads the old value must come earlier.
+    """
+    return jnp.where(non_negative < 0, 0, x)

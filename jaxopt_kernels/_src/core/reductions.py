@@ -18,6 +18,8 @@ Terms = tuple[jax.Array, ...]
 
 def fused_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms]:
     """Sums each array, whole or by slice of axis 0. A group's arrays share a shape and one pass."""
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(groups)):
+        return _plain_sums(groups, by_slice)  # Run eagerly, nothing fuses anyway.
     return on_one_cpu(_blocked_sums, _plain_sums, groups, by_slice)
 
 

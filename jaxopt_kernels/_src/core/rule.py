@@ -41,8 +41,16 @@ class Leaf:
         """x + wd·p."""
         return x if is_known(self.weight_decay, 0) else x + self.weight_decay * self.param
 
+    def shielded(self, step: Step) -> Self:
+        """This leaf without a skipped step's gradient, whose NaN would reach every derivative."""
+        return dataclasses.replace(self, grad=unless_skipped(step.skip, self.grad, 0))
+
     def store(self, step: Step, **slots: jax.Array) -> Self:
-        """This leaf with new state, or with the old if the step is skipped."""
+        """This leaf with new state, or with the old if the step is skipped.
+
+        Go on from the result's slots, not from the values passed in. Otherwise XLA computes them
+        again from the old state, and copies that state to keep it readable.
+        """
         kept = {name: unless_skipped(step.skip, x, self.slots[name]) for name, x in slots.items()}
         return dataclasses.replace(self, slots=self.slots | kept)
 
@@ -52,7 +60,7 @@ class Move(NamedTuple):
 
     change: jax.Array
     leaf: Leaf
-    log: jax.Array | None = None
+    log: Scalar | None = None
 
 
 class Slot(NamedTuple):
@@ -79,4 +87,4 @@ class Rule(NamedTuple):
 
 
 def leafwise(equations: Callable[[Any, Step, Leaf], Move]) -> Equations:
-    return lambda hyper, step, leaves: [equations(hyper, step, leaf) for leaf in leaves]
+    return lambda hyper, step, leaves: [equations(hyper, step, x.shielded(step)) for x in leaves]

@@ -32,6 +32,7 @@ class ParamTree:
     """The leaves of `params`, against which other trees are checked."""
 
     def __init__(self, params: Any) -> None:
+        self.structure: Any
         keyed, self.structure = jax.tree.flatten_with_path(params)
         self.paths = [path for path, _ in keyed]
         self.leaves = [float_leaf("params", path, leaf) for path, leaf in keyed]

@@ -35,7 +35,7 @@ def on_one_cpu(
 
     def unflatten(arrays: Sequence[jax.Array]) -> Any:
         rest = iter(arrays)
-        return structure.unflatten([next(rest) if leaf is None else leaf for leaf in static])
+        return jax.tree.unflatten(structure, [next(rest) if x is None else x for x in static])
 
     trace = jax.make_jaxpr(lambda *arrays: tuned(*unflatten(arrays)), return_shape=True)
     program, shapes = trace(*operands)
@@ -46,7 +46,7 @@ def on_one_cpu(
         elsewhere=elsewhere,
         avals=tuple(program.out_avals),
     )
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _run_eagerly(

@@ -34,7 +34,7 @@ class LambState(NamedTuple):
     tree order, and the mean r of a per-slice leaf.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     skipped: jax.Array
     consecutive_skips: jax.Array
     master: Any
@@ -75,7 +75,7 @@ def _equations(h: _Hyper, step: Step, leaves: list[Leaf]) -> list[Move]:
 def _moments_and_norms(numbers: Any, step: Step, leaves: list[Leaf]) -> list[_Measured]:
     h, debias = numbers
     slots, squares = [], []
-    for leaf in leaves:
+    for leaf in (x.shielded(step) for x in leaves):
         m = h.b1 * leaf.slots["mu"] + (1 - h.b1) * leaf.grad
         v = h.b2 * leaf.slots["nu"] + (1 - h.b2) * square(leaf.grad)
         new = leaf.store(step, mu=m, nu=v).slots

@@ -25,7 +25,7 @@ from jaxopt_kernels._src.core.rule import Leaf, Move, Rule, Slot, Step, leafwise
 class MomentumState(NamedTuple):
     """The state of `momentum`. `trace` is the velocity v."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     skipped: jax.Array
     consecutive_skips: jax.Array
     master: Any
@@ -45,10 +45,11 @@ class Velocity(NamedTuple):
         damped = push
         if not is_known(self.dampening, 0):
             damped = jnp.where(step.t > 1, 1 - self.dampening, 1) * push
-        v = self.beta * leaf.slots["trace"] + damped
+        leaf = leaf.store(step, trace=self.beta * leaf.slots["trace"] + damped)
+        v = leaf.slots["trace"]
         heading = self.beta * v + push if self.nesterov else v
         change = heading if self.lr_in_momentum else -step.lr * heading
-        return Move(change, leaf.store(step, trace=v))
+        return Move(change, leaf)
 
 
 class _Hyper(NamedTuple):

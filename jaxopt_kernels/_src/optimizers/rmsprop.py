@@ -10,7 +10,7 @@ from jaxopt_kernels._src.core.arguments import BELOW_ONE, NON_NEGATIVE, Scalar, 
 from jaxopt_kernels._src.core.collectives import AxisName
 from jaxopt_kernels._src.core.driver import LearningRate, Optimizer
 from jaxopt_kernels._src.core.masks import Mask, guard_mask_functions
-from jaxopt_kernels._src.core.numerics import divide, sqrt, square
+from jaxopt_kernels._src.core.numerics import after, divide, sqrt, square
 from jaxopt_kernels._src.core.rule import Leaf, Move, Rule, Slot, Step, leafwise
 from jaxopt_kernels._src.optimizers.momentum import Velocity
 
@@ -22,7 +22,7 @@ class RMSPropState(NamedTuple):
     unless centered. `trace` is the velocity, None without momentum.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     skipped: jax.Array
     consecutive_skips: jax.Array
     master: Any
@@ -44,11 +44,11 @@ def _equations(h: _Hyper, step: Step, leaf: Leaf) -> Move:
     if h.centered:
         # The recurrence of ms - mg², without that subtraction's cancellation.
         mg = leaf.slots["mu"]
-        s = rho * (s + (1 - rho) * square(g - mg))
-        leaf = leaf.store(step, nu=s, mu=rho * mg + (1 - rho) * g)
+        leaf = leaf.store(step, nu=rho * s + rho * (1 - rho) * square(g - mg))
+        leaf = leaf.store(step, mu=after(leaf.slots["nu"], rho * mg + (1 - rho) * g))
     else:
-        s = rho * s + (1 - rho) * square(g)
-        leaf = leaf.store(step, nu=s)
+        leaf = leaf.store(step, nu=rho * s + (1 - rho) * square(g))
+    s = leaf.slots["nu"]
     d = sqrt(s + h.eps) if h.eps_in_sqrt else sqrt(s) + h.eps
     scaled = divide(g, d, h.eps)
     if h.velocity is None:

@@ -1,0 +1,47 @@
+"""Fits a linear model to data with outliers, by squared error and by smooth L1."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxopt_kernels as jk
+
+STEPS = 500
+NOISE = 0.1
+LOSSES: dict[str, Callable[..., jax.Array]] = {
+    "squared error": lambda predictions, targets: optax.l2_loss(predictions, targets).mean(),
+    "smooth L1": functools.partial(jk.smooth_l1_loss, beta=NOISE, reduction="mean"),
+}
+
+
+def held_out_error(loss: Callable[..., jax.Array]) -> float:
+    """Trains with a tenth of the targets far off; returns the RMS error on clean held-out data."""
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.normal(size=(1500, 8)), np.ones(1500)])
+    y = x @ rng.normal(size=9) + NOISE * rng.normal(size=1500)
+    y[:100] += rng.uniform(10, 50, 100)
+    tx = jk.momentum(optax.cosine_decay_schedule(0.05, STEPS))
+
+    def step(_: int, carry: Any) -> Any:
+        weights, state = carry
+        grads = jax.grad(lambda w: loss(jnp.dot(x[:1000], w), y[:1000]))(weights)
+        return jk.step(tx, grads, state, weights)
+
+    start = jnp.zeros(9)
+    weights, _ = jax.lax.fori_loop(0, STEPS, step, (start, tx.init(start)))
+    return float(np.sqrt(np.mean((x[1000:] @ weights - y[1000:]) ** 2)))
+
+
+def main() -> None:
+    print(f"\n{'10% outliers':16}{'held-out RMS error':>18}   (noise alone: {NOISE})")
+    for name, loss in LOSSES.items():
+        print(f"{name:16}{held_out_error(loss):18.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""The table of optimizers and back ends, and what the tests share."""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxopt_kernels as jk
+from jaxopt_kernels._src.native import library
+from jaxopt_kernels._src.native.dispatch import REQUIRE_NATIVE
+
+# With this set, missing kernels fail the native tests instead of skipping them.
+HAS_NATIVE = bool(os.environ.get("JAXOPT_KERNELS_REQUIRE_NATIVE")) or (
+    library.why_unavailable() is None and jax.default_backend() == "cpu"
+)
+needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="the native kernels do not run here")
+BACKENDS = ["xla", "auto"]
+LAMB_BACKENDS = ["xla", REQUIRE_NATIVE if HAS_NATIVE else "auto"]
+
+_RULES = {
+    "momentum": (jk.momentum, {}),
+    "nesterov": (jk.momentum, {"nesterov": True, "lr_in_momentum": False}),
+    "rmsprop": (jk.rmsprop, {}),
+    "centered": (jk.rmsprop, {"centered": True, "momentum": 0.9, "eps_in_sqrt": False}),
+    "lamb": (jk.lamb, {}),
+}
+OPTIMIZERS = {
+    f"{name}_{backend}": functools.partial(factory, **options, weight_decay=0.01, backend=backend)
+    for name, (factory, options) in _RULES.items()
+    for backend in BACKENDS
+}
+if HAS_NATIVE:
+    OPTIMIZERS["lamb_native"] = functools.partial(
+        jk.lamb, weight_decay=0.01, backend=REQUIRE_NATIVE
+    )
+each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+# For input that no kernel handles, where requiring one would raise.
+_PUBLIC = {name: make for name, make in OPTIMIZERS.items() if name != "lamb_native"}
+each_public_optimizer = pytest.mark.parametrize("make", _PUBLIC.values(), ids=_PUBLIC)
+
+
+def random_tree(seed, dtype=jnp.float32):
+    rng = np.random.default_rng(seed)
+    return {name: jnp.asarray(rng.normal(size=s), dtype) for name, s in [("b", 3), ("w", (7, 3))]}
+
+
+def update_and_apply(tx, grads, state, params, **extra):
+    updates, state = tx.update(grads, state, params, **extra)
+    return optax.apply_updates(params, updates), state
+
+
+def run(tx, params, gradients, step=update_and_apply):
+    """The params and state after one jitted step for each gradient."""
+    state, jitted = tx.init(params), jax.jit(functools.partial(step, tx))
+    for grads in gradients:
+        params, state = jitted(grads, state, params)
+    return params, state
+
+
+def assert_close(actual, expected, tolerance=5e-6):
+    """Each array must match to within `tolerance` of its largest magnitude."""
+
+    def check(path, a, b):
+        a, b = (np.asarray(x).astype(np.complex128) for x in (a, b))
+        assert a.shape == b.shape, path
+        assert np.isfinite(b).all(), path
+        bound = tolerance * np.abs(b).max(initial=0)
+        np.testing.assert_allclose(a, b, rtol=0, atol=bound, err_msg=jax.tree_util.keystr(path))
+
+    if isinstance(actual, jax.Array | np.ndarray):
+        check((), actual, expected)
+    else:
+        jax.tree.map_with_path(check, actual, expected)
+
+
+def assert_same_bits(actual, expected):
+    def check(a, b):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes()), (a, b)
+
+    jax.tree.map(check, actual, expected)
+
+
+def minus(a, b):
+    return jax.tree.map(
+        lambda x, y: np.asarray(x, np.complex128) - np.asarray(y, np.complex128), a, b
+    )
