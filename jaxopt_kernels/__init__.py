@@ -14,12 +14,16 @@ from jaxopt_kernels._src.normalization import (
 from jaxopt_kernels._src.optimizers.lamb import LambState, lamb
 from jaxopt_kernels._src.optimizers.momentum import MomentumState, momentum
 from jaxopt_kernels._src.optimizers.rmsprop import RMSPropState, rmsprop
+from jaxopt_kernels._src.row_sparse import RowSparse
+from jaxopt_kernels._src.sparse.grad import sparse_value_and_grad
+from jaxopt_kernels._src.sparse.lazy_rows import lazy_rows
 
 __all__ = [
     "BatchNormStats",
     "LambState",
     "MomentumState",
     "RMSPropState",
+    "RowSparse",
     "all_finite",
     "batch_norm",
     "batch_norm_init",
@@ -27,10 +31,12 @@ __all__ = [
     "clip_by_global_norm",
     "global_norm",
     "lamb",
+    "lazy_rows",
     "master_params",
     "momentum",
     "rmsprop",
     "smooth_l1_grad",
     "smooth_l1_loss",
+    "sparse_value_and_grad",
     "step",
 ]

@@ -123,4 +123,15 @@ def test_the_handler_checks_its_operands(grad, in_place, message):
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(1, 2), (4,), (4,)]]
     call = library.ffi_call("jk_lamb_moments", results, in_place)
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        jax.block_until_ready(call(jnp.array(False), jnp.ones(7), jnp.ones(1), x, grad, x, x))
+        jax.block_until_ready(
+            call(
+                jnp.array(False),
+                jnp.ones(7),
+                jnp.ones(1),
+                x,
+                grad,
+                x,
+                x,
+                sparse_leaves=np.int64([]),
+            )
+        )

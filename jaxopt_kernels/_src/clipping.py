@@ -14,6 +14,7 @@ from jaxopt_kernels._src.core.collectives import AxisName, split_axes
 from jaxopt_kernels._src.core.numerics import sqrt, square
 from jaxopt_kernels._src.core.precision import compute_dtype, real_dtype
 from jaxopt_kernels._src.core.trees import float_leaf
+from jaxopt_kernels._src.row_sparse import RowSparse, is_sparse, nonzero_part
 
 
 @jax.named_scope("global_norm")
@@ -27,7 +28,7 @@ def global_norm(tree: Any, *, axis_name: AxisName = None) -> jax.Array:
     >>> float(jk.global_norm([jnp.float16(300), jnp.float16(400)]))
     500.0
     """
-    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+    leaves = [nonzero_part(leaf) for leaf in jax.tree.leaves(tree, is_sparse)]
     dtype = real_dtype(compute_dtype(*(leaf.dtype for leaf in leaves)))
     # A second sum, shrunk by a power of two, serves when the first overflows.
     shrink = 2.0 ** (-3 * jnp.finfo(dtype).maxexp // 4)
@@ -57,16 +58,22 @@ def clip_by_global_norm(
     bound = number("max_norm", max_norm, POSITIVE)
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
-        grads = jax.tree.map_with_path(lambda path, g: float_leaf("grads", path, g), updates)
+        grads = jax.tree.map_with_path(_checked, updates, is_leaf=is_sparse)
         norm = global_norm(grads, axis_name=axis_name)
         limit = as_dtype(bound, norm.dtype)
         within = norm <= limit
         factor = jnp.where(within, 1, limit / jnp.where(within, 1, norm))
 
-        def scale(g: jax.Array) -> jax.Array:
+        def scale(g: Any) -> Any:
+            if is_sparse(g):
+                return RowSparse(g.ids, scale(g.values), g.num_rows)
             wide = compute_dtype(g.dtype)
             return (g.astype(wide) * factor.astype(real_dtype(wide))).astype(g.dtype)
 
-        return jax.tree.map(scale, grads), state
+        return jax.tree.map(scale, grads, is_leaf=is_sparse), state
 
     return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
+
+
+def _checked(path: Any, grad: Any) -> Any:
+    return grad if is_sparse(grad) else float_leaf("grads", path, grad)

@@ -17,6 +17,7 @@ from jaxopt_kernels._src.core.rule import Leaf, Move, Rule, Slot, Step
 from jaxopt_kernels._src.core.skipping import Skip, advance_counters, should_skip, unless_skipped
 from jaxopt_kernels._src.core.trees import ParamTree
 from jaxopt_kernels._src.native import dispatch
+from jaxopt_kernels._src.row_sparse import is_sparse, merged
 
 LearningRate = ArrayLike | Callable[[Any], ArrayLike]
 # From a parameter, its change, its new master (or None) and the skip flag, that leaf's result.
@@ -99,7 +100,7 @@ class Optimizer:
         tree = ParamTree(params)
         masters = tree.slot("master", state.master, self._master_dtypes(tree))
         leaves = self._leaves(tree, params, tree.grads(grads), masters, state)
-        checked = [leaf.grad for leaf in leaves] if self.skip_nonfinite else None
+        checked = [leaf.grad_values for leaf in leaves] if self.skip_nonfinite else None
         skip = should_skip(skip_update, checked, self.axis_name)
         moves = self._solve(leaves, jnp.asarray(state.count), skip)
 
@@ -146,7 +147,7 @@ class Optimizer:
         ]
 
     def _leaves(
-        self, tree: ParamTree, params: Any, grads: list[jax.Array], masters: list[Any], state: Any
+        self, tree: ParamTree, params: Any, grads: list[Any], masters: list[Any], state: Any
     ) -> list[Leaf]:
         slots = {
             name: tree.slot(name, getattr(state, name), _slot_dtypes(slot, tree))
@@ -163,13 +164,17 @@ class Optimizer:
             master = masters[i]
             weights = param if master is None else precision.trusted_weights(master, param)
             decay = self.weight_decay if decayed[i] else 0.0
+            ids, values = (
+                merged(grads[i], self.backend) if is_sparse(grads[i]) else (None, grads[i])
+            )
             leaf = Leaf(
                 param=weights.astype(dtype),
-                grad=grads[i].astype(dtype),
+                grad_values=values.astype(dtype),
+                grad_ids=ids,
                 slots={name: arrays[i] for name, arrays in slots.items()},
                 weight_decay=as_dtype(decay, precision.real_dtype(dtype)),
                 masks={name: values[i] for name, values in masks.items()},
-                converted=not param.dtype == grads[i].dtype == dtype,
+                converted=param.dtype != dtype or (ids is None and values.dtype != dtype),
             )
             leaves.append(leaf)
         return leaves
@@ -190,6 +195,11 @@ class Optimizer:
             solved = self.rule.equations(hyper, step, [leaves[i] for i in members])
             moves.update(zip(members, solved, strict=True))
         return [moves[i] for i in range(len(leaves))]
+
+
+def own_optimizer(tx: optax.GradientTransformation) -> Optimizer | None:
+    owner = getattr(tx.update, "__self__", None)
+    return owner if isinstance(owner, Optimizer) else None
 
 
 def _slot_dtypes(slot: Slot, tree: ParamTree) -> list[Any]:

@@ -9,7 +9,7 @@ from jax.tree_util import keystr
 from jaxopt_kernels._src.core import precision
 
 
-def _is_our_state(node: Any) -> bool:
+def is_own_state(node: Any) -> bool:
     return (
         isinstance(node, tuple) and hasattr(node, "master") and hasattr(node, "consecutive_skips")
     )
@@ -27,7 +27,7 @@ def master_params(state: Any, params: Any) -> Any:
     >>> float(params), float(jk.master_params(state, params))
     (1.0, 0.9990234375)
     """
-    ours = list(filter(_is_our_state, jax.tree.leaves(state, is_leaf=_is_our_state)))
+    ours = list(filter(is_own_state, jax.tree.leaves(state, is_leaf=is_own_state)))
     if not ours:
         raise ValueError(
             "state holds no state of a jaxopt_kernels optimizer. Call master_params(state, params) "

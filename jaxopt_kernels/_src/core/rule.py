@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
+from jaxopt_kernels._src import rows
 from jaxopt_kernels._src.core.arguments import Scalar, is_known
 from jaxopt_kernels._src.core.collectives import AxisName
 from jaxopt_kernels._src.core.masks import Mask
@@ -30,12 +31,28 @@ class Leaf:
     """One parameter with its gradient and state, all in float32 or wider."""
 
     param: jax.Array
-    grad: jax.Array
+    # A dense gradient, without ids; or the merged rows of a sparse one.
+    grad_values: jax.Array
+    grad_ids: jax.Array | None
     slots: dict[str, jax.Array]
     weight_decay: Scalar
     masks: dict[str, bool]
     # Whether param or grad is computed from what is stored. XLA fuses that; a kernel needs a copy.
     converted: bool = dataclasses.field(metadata={"static": True})
+    # For a sparse gradient: see `rereading` and `leafwise`.
+    reading: int = dataclasses.field(default=0, metadata={"static": True})
+    settled: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+
+    @property
+    def grad(self) -> jax.Array:
+        """The dense gradient. For a sparse one it is a look-up, which XLA fuses into one reader."""
+        if self.grad_ids is None:
+            return self.grad_values
+        return rows.spread(self.grad_ids, self.grad_values, len(self.param), self.reading)
+
+    def rereading(self) -> Self:
+        """This leaf for another pass. XLA would write out a look-up that two passes share."""
+        return dataclasses.replace(self, reading=self.reading + 1)
 
     def plus_decay(self, x: jax.Array) -> jax.Array:
         """x + wd·p."""
@@ -43,7 +60,7 @@ class Leaf:
 
     def shielded(self, step: Step) -> Self:
         """This leaf without a skipped step's gradient, whose NaN would reach every derivative."""
-        return dataclasses.replace(self, grad=unless_skipped(step.skip, self.grad, 0))
+        return dataclasses.replace(self, grad_values=unless_skipped(step.skip, self.grad_values, 0))
 
     def store(self, step: Step, **slots: jax.Array) -> Self:
         """This leaf with new state, or with the old if the step is skipped.
@@ -52,7 +69,9 @@ class Leaf:
         again from the old state, and copies that state to keep it readable.
         """
         kept = {name: unless_skipped(step.skip, x, self.slots[name]) for name, x in slots.items()}
-        return dataclasses.replace(self, slots=self.slots | kept)
+        return dataclasses.replace(
+            self, slots=self.slots | {n: self.settled.get(n, kept[n]) for n in kept}
+        )
 
 
 class Move(NamedTuple):
@@ -87,4 +106,15 @@ class Rule(NamedTuple):
 
 
 def leafwise(equations: Callable[[Any, Step, Leaf], Move]) -> Equations:
-    return lambda hyper, step, leaves: [equations(hyper, step, x.shielded(step)) for x in leaves]
+    """Applies elementwise equations to each leaf."""
+
+    def move(hyper: Any, step: Step, leaf: Leaf) -> Move:
+        if leaf.grad_ids is not None:
+            # Each slot is a pass over the table, so each gets its own reading of the gradient. The
+            # equations are traced again for each, and only that slot's part of them stays live.
+            for name in leaf.slots:
+                stored = equations(hyper, step, leaf).leaf.slots[name]
+                leaf = dataclasses.replace(leaf.rereading(), settled=leaf.settled | {name: stored})
+        return equations(hyper, step, leaf)
+
+    return lambda hyper, step, leaves: [move(hyper, step, x.shielded(step)) for x in leaves]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_kernels._src.core.collectives import AxisName, any_shard
+from jaxopt_kernels._src.row_sparse import is_sparse, nonzero_part
 
 # A boolean scalar, or None when the step is known to be applied.
 Skip = jax.Array | None
@@ -20,7 +21,7 @@ def all_finite(tree: Any, *, axis_name: AxisName = None) -> jax.Array:
     >>> bool(jk.all_finite({"w": jnp.array([1.0, jnp.inf])}))
     False
     """
-    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+    leaves = [nonzero_part(leaf) for leaf in jax.tree.leaves(tree, is_sparse)]
     flags = [jnp.isfinite(x).all() for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)]
     return ~any_shard(~functools.reduce(jnp.logical_and, flags, jnp.asarray(True)), axis_name)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import optax
 
-from jaxopt_kernels._src.core.driver import Optimizer
+from jaxopt_kernels._src.core.driver import own_optimizer
 
 
 def step(
@@ -29,8 +29,7 @@ def step(
     >>> params.tolist()
     [0.5, 0.5]
     """
-    owner = getattr(tx.update, "__self__", None)
-    if isinstance(owner, Optimizer):
-        return owner.step(grads, state, params, **extra)
+    if ours := own_optimizer(tx):
+        return ours.step(grads, state, params, **extra)
     updates, state = tx.update(grads, state, params, **extra)
     return optax.apply_updates(params, updates), state

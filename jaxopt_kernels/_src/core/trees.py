@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.tree_util import keystr
 
 from jaxopt_kernels._src.core import precision
+from jaxopt_kernels._src.row_sparse import is_sparse
 
 
 def float_leaf(name: str, path: Any, leaf: Any) -> jax.Array:
@@ -31,18 +32,26 @@ def _is_steppable(dtype: Any) -> bool:
 class ParamTree:
     """The leaves of `params`, against which other trees are checked."""
 
-    def __init__(self, params: Any) -> None:
+    def __init__(self, params: Any, *, allow_frozen: bool = False) -> None:
+        """With `allow_frozen`, dense leaves of any dtype pass: an inner mask may leave them out."""
+        self._as_array = (lambda _, __, leaf: jnp.asarray(leaf)) if allow_frozen else float_leaf
         self.structure: Any
         keyed, self.structure = jax.tree.flatten_with_path(params)
         self.paths = [path for path, _ in keyed]
-        self.leaves = [float_leaf("params", path, leaf) for path, leaf in keyed]
+        self.leaves = [self._as_array("params", path, leaf) for path, leaf in keyed]
 
-    def grads(self, grads: Any) -> list[jax.Array]:
+    def grads(self, grads: Any) -> list[Any]:
         fix = "Pass the gradient taken with respect to these params; it is never broadcast."
         leaves = self._flatten_alike("grads", grads, fix)
         arrays = []
         for path, param, leaf in zip(self.paths, self.leaves, leaves, strict=True):
-            grad = float_leaf("grads", path, leaf)
+            grad = leaf if is_sparse(leaf) else self._as_array("grads", path, leaf)
+            if is_sparse(grad) and grad.shape != param.shape:
+                raise ValueError(
+                    f"grads{keystr(path)} is a RowSparse with num_rows={grad.num_rows} and rows "
+                    f"of shape {grad.shape[1:]}, but its parameter has shape {param.shape}. Pass "
+                    "num_rows=table.shape[0], and one whole row for each id."
+                )
             if grad.shape != param.shape:
                 raise ValueError(
                     f"grads{keystr(path)} has shape {grad.shape}, but its parameter has shape "
@@ -84,7 +93,7 @@ class ParamTree:
         return [precision.compute_dtype(leaf.dtype) for leaf in self.leaves]
 
     def _flatten_alike(self, name: str, tree: Any, fix: str) -> list[Any]:
-        keyed, structure = jax.tree.flatten_with_path(tree)
+        keyed, structure = jax.tree.flatten_with_path(tree, is_sparse)
         if structure == self.structure:
             return [leaf for _, leaf in keyed]
         theirs, ours = {keystr(path) for path, _ in keyed}, set(map(keystr, self.paths))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.native import library
@@ -14,8 +15,12 @@ def lamb_moments(
     coefficients: Sequence[ArrayLike],
     decays: Sequence[ArrayLike],
     leaves: Sequence[tuple[jax.Array, jax.Array, jax.Array, jax.Array]],
+    ids: Sequence[jax.Array | None],
 ) -> tuple[list[tuple[jax.Array, jax.Array]], jax.Array]:
-    """From each leaf's (p, g, m, v), its new (m, v) and a row (|p|², |u|²)."""
+    """From each leaf's (p, g, m, v), its new (m, v) and a row (|p|², |u|²).
+
+    Where a leaf has `ids`, its g holds the rows of those ascending ids, and the others are zero.
+    """
     dtype = leaves[0][0].dtype
     results = [jax.ShapeDtypeStruct((len(leaves), 2), dtype)]
     results += [jax.ShapeDtypeStruct(x.shape, dtype) for leaf in leaves for x in leaf[2:]]
@@ -25,5 +30,7 @@ def lamb_moments(
         jnp.asarray(coefficients, dtype),
         jnp.asarray(decays, dtype),
         *(x for leaf in leaves for x in leaf),
+        *(rows for rows in ids if rows is not None),
+        sparse_leaves=np.array([i for i, rows in enumerate(ids) if rows is not None], np.int64),
     )
     return list(zip(moments[::2], moments[1::2], strict=True)), squared_norms

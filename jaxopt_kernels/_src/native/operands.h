@@ -29,6 +29,22 @@ class Operands {
     return Require(fits, "operand", arg, "has the wrong dtype or size") ? Data(*buffer) : nullptr;
   }
 
+  const int32_t* Ids(size_t arg, int64_t size) {
+    auto buffer = args_.get<ffi::BufferR1<ffi::S32>>(arg);
+    const bool fits = buffer.has_value() && static_cast<int64_t>(buffer->element_count()) == size;
+    return Require(fits, "operand", arg, "is not a vector of ids") ? buffer->typed_data() : nullptr;
+  }
+
+  // The number of elements in one slice of axis 0.
+  int64_t RowSize(size_t arg) {
+    auto buffer = args_.get<ffi::AnyBuffer>(arg);
+    const bool has_rows = buffer.has_value() && buffer->dimensions().size() > 0;
+    int64_t size = 1;
+    if (!Require(has_rows, "operand", arg, "has no rows")) return size;
+    for (size_t i = 1; i < buffer->dimensions().size(); ++i) size *= buffer->dimensions()[i];
+    return size;
+  }
+
   T* Output(size_t result, int64_t size) {
     auto buffer = results_.get<ffi::AnyBuffer>(result);
     const bool fits = buffer.has_value() && Fits(**buffer, size);

@@ -77,7 +77,7 @@ def _moments_and_norms(numbers: Any, step: Step, leaves: list[Leaf]) -> list[_Me
     slots, squares = [], []
     for leaf in (x.shielded(step) for x in leaves):
         m = h.b1 * leaf.slots["mu"] + (1 - h.b1) * leaf.grad
-        v = h.b2 * leaf.slots["nu"] + (1 - h.b2) * square(leaf.grad)
+        v = h.b2 * leaf.slots["nu"] + (1 - h.b2) * square(leaf.rereading().grad)
         new = leaf.store(step, mu=m, nu=v).slots
         u = leaf.plus_decay(
             divide(new["mu"] * debias[0], sqrt(new["nu"] * debias[1]) + h.eps, h.eps)
@@ -93,7 +93,8 @@ def _moments_and_norms_natively(numbers: Any, step: Step, leaves: list[Leaf]) ->
         skip=False if step.skip is None else step.skip,
         coefficients=[h.b1, 1 - h.b1, h.b2, 1 - h.b2, *debias, h.eps],
         decays=[leaf.weight_decay for leaf in leaves],
-        leaves=[(x.param, x.grad, x.slots["mu"], x.slots["nu"]) for x in leaves],
+        leaves=[(x.param, x.grad_values, x.slots["mu"], x.slots["nu"]) for x in leaves],
+        ids=[leaf.grad_ids for leaf in leaves],
     )
     return [({"mu": m, "nu": v}, tuple(squared_norms[i])) for i, (m, v) in enumerate(moments)]
 
@@ -115,7 +116,7 @@ def _trust_ratio(
     """r, shaped to scale the leaf, and the one number that is logged for it."""
     if not leaf.masks["trust_ratio_mask"] or leaf.param.size == 0:
         return 1.0, 1.0
-    shards = split_axes(step.axis_name, leaf.param, leaf.grad)
+    shards = split_axes(step.axis_name, leaf.param, leaf.grad_values)
     pp, uu = squared_norms if _is_sliced(leaf) else lax.psum(squared_norms, shards)
     usable = (pp > 0) & (uu > 0)
     r = jnp.sqrt(jnp.where(usable, pp, 1)) / jnp.sqrt(jnp.where(usable, uu, 1))

@@ -1,0 +1,56 @@
+"""Merging, reading and writing rows by id. An id equal to the number of rows is padding."""
+
+import jax
+import jax.numpy as jnp
+
+
+def merge(
+    ids: jax.Array, values: jax.Array, num_rows: int, backend: str
+) -> tuple[jax.Array, jax.Array]:
+    """Ascending distinct ids with the sums of their values, then zero rows of padding."""
+    values = _at_least_32_bits(values)
+    if not len(ids):
+        return ids, values
+    return _merge(ids, values, num_rows)
+
+
+def _merge(ids: jax.Array, values: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
+    # Sorting the ids alone and looking each one up is much cheaper than sorting pairs.
+    ordered = jnp.sort(ids, stable=False)
+    rank = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) != 0, dtype=ids.dtype)
+    distinct = jnp.full_like(ids, num_rows).at[rank].set(ordered, indices_are_sorted=True)
+    segments = jnp.where(ids < num_rows, jnp.searchsorted(distinct, ids), len(ids))
+    return distinct, jax.ops.segment_sum(values, segments, len(ids))
+
+
+def take(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """The rows at `ids`, and zeros for padding."""
+    return table.at[ids].get(mode="fill", fill_value=0)
+
+
+def put(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.Array:
+    """The table, in its own dtype, with the rows at distinct `ids` replaced."""
+    return table.at[ids].set(rows.astype(table.dtype), mode="drop")
+
+
+def add(table: jax.Array, ids: jax.Array, values: jax.Array, backend: str = "xla") -> jax.Array:
+    """The table, in its own dtype, with each value added to its row."""
+    if table.dtype.itemsize >= 4:
+        return table.at[ids].add(values.astype(table.dtype), mode="drop")
+    # Each 16-bit row is rounded once, after all its additions.
+    ids, sums = merge(ids, values, len(table), backend)
+    rows = take(table, ids).astype(sums.dtype)
+    return put(table, ids, jnp.where(sums == 0, rows, rows + sums), backend)
+
+
+def spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> jax.Array:
+    """The dense array of merged rows, as a gather. XLA does not take two variants for the same."""
+    count = len(ids)
+    position = jnp.full(num_rows, count, ids.dtype)
+    position = position.at[ids].set(jnp.arange(count, dtype=ids.dtype), mode="drop")
+    with_zeros = jnp.pad(values, [(0, 1 + variant)] + [(0, 0)] * (values.ndim - 1))
+    return with_zeros.at[position].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _at_least_32_bits(values: jax.Array) -> jax.Array:
+    return values.astype(jnp.float32) if values.dtype.itemsize < 4 else values
