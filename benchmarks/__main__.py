@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import layers, optimizers, report
+from benchmarks import layers, optimizers, report, sparse
 from benchmarks.harness import measure
 
 
@@ -11,7 +11,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the workloads whose name contains this")
     parser.add_argument("--rounds", type=int, default=41, help="timed steps for each contender")
     options = parser.parse_args()
-    workloads = [w for module in (optimizers, layers) for w in module.workloads()]
+    workloads = [w for module in (optimizers, sparse, layers) for w in module.workloads()]
     chosen = [w for w in workloads if options.only.lower() in w.name.lower()]
     if not chosen:
         parser.error(f"--only must be part of one of: {'; '.join(w.name for w in workloads)}")

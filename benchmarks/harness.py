@@ -27,13 +27,14 @@ class Contender(NamedTuple):
     name: str
     build: Callable[[], Runner]
     target: float | None = None  # The speed to reach, as a multiple of the first contender's.
+    computes: str | None = "the same"  # Contenders with one label must agree; None has no peer.
 
 
 class Workload(NamedTuple):
     """The first contender is the baseline. `floor_bytes` must be read or written in any case."""
 
     name: str
-    floor_bytes: int
+    floor_bytes: int | None
     contenders: list[Contender]
     tolerance: float = 1e-3
 
@@ -47,7 +48,7 @@ class Timing(NamedTuple):
 
 class Result(NamedTuple):
     name: str
-    floor_bytes: int
+    floor_bytes: int | None
     bytes_per_second: float
     timings: list[Timing]
 
@@ -73,18 +74,20 @@ def jax_runner(
 
 
 def _check_agreement(workload: Workload, runners: list[Runner]) -> None:
-    expected = None
+    first: dict[str, tuple[str, list[np.ndarray]]] = {}
     for contender, runner in zip(workload.contenders, runners, strict=True):
         for _ in range(CHECKED_STEPS):
             runner.step()
+        if contender.computes is None:
+            continue
         outcome = runner.outcome()
-        expected = expected or outcome
+        peer, expected = first.setdefault(contender.computes, (contender.name, outcome))
         for ours, theirs in zip(outcome, expected, strict=True):
             error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
             if not error <= workload.tolerance:
                 raise AssertionError(
                     f"{workload.name}: {contender.name} is {error:.1e} away from "
-                    f"{workload.contenders[0].name}, so they do not compute the same thing."
+                    f"{peer}, so they do not compute the same thing."
                 )
 
 

@@ -31,23 +31,24 @@ def heading(rounds: int) -> str:
 
 
 def table(result: Result) -> str:
-    floor = result.floor_bytes / result.bytes_per_second
-    lines = [
-        f"### {result.name}\n",
-        f"Floor: {floor * 1e3:.2f} ms, for {result.floor_bytes / 1e6:,.0f} MB at "
-        f"{result.bytes_per_second / 1e9:.1f} GB/s.\n",
-        "| | ms (quartiles) | Speed | Target | Time / floor | Temporary MB | Compile s |",
-        "|---|--:|--:|--:|--:|--:|--:|",
-    ]
+    floor = result.floor_bytes and result.floor_bytes / result.bytes_per_second
+    lines = [f"### {result.name}\n"]
+    if floor:
+        lines.append(
+            f"Floor: {floor * 1e3:.1f} ms, for {floor * result.bytes_per_second / 1e6:,.0f} MB at "
+            f"{result.bytes_per_second / 1e9:.1f} GB/s.\n"
+        )
+    lines.append("| | ms (quartiles) | Speed | Target | Time / floor | Temporary MB | Compile s |")
+    lines.append("|---|--:|--:|--:|--:|--:|--:|")
     baseline = result.timings[0].quartiles[1]
     for contender, (low, median, high), compile_seconds, temporary in result.timings:
         speed, target = baseline / median, contender.target
         cells = [
             contender.name,
-            f"{median * 1e3:.1f} ({low * 1e3:.1f} to {high * 1e3:.1f})",
+            f"{median * 1e3:.3g} ({low * 1e3:.3g} to {high * 1e3:.3g})",
             f"{speed:.2f}x",
-            "" if target is None else f"{target:g}x, {'met' if speed >= target else 'missed'}",
-            f"{median / floor:.2f}",
+            "" if target is None else f"{target:.2g}x, {'met' if speed >= target else 'missed'}",
+            f"{median / floor:.2f}" if floor else "",
             "" if temporary is None else f"{temporary / 1e6:.2f}",
             "" if compile_seconds is None else f"{compile_seconds:.1f}",
         ]

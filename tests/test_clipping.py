@@ -58,3 +58,12 @@ def test_derivatives():
     assert_close(jax.grad(jk.global_norm)(jnp.array([3.0, 4])), [0.6, 0.8])
     assert jax.grad(jk.global_norm)(jnp.zeros(2)).tolist() == [0, 0]
     assert jax.grad(lambda g: clip(g, 1.0).sum())(jnp.zeros(2)).tolist() == [1, 1]
+
+
+def test_a_factor_too_small_for_float32_does_not_zero_the_gradient():
+    assert_close(jax.jit(clip)(jnp.array([3e37, 4e37]), 5e-3), [3e-3, 4e-3])
+
+
+def test_the_gradient_of_an_integer_counts_for_nothing():
+    grads = jax.grad(lambda tree: tree["x"] * 3, allow_int=True)({"x": 1.0, "n": jnp.arange(2)})
+    assert (jk.global_norm(grads), jk.all_finite(grads)) == (3, True)

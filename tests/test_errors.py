@@ -1,5 +1,7 @@
 """Bad input gets an error that names the cause and the fix."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,6 +88,8 @@ def test_wrong_calls(factory):
         tx.update(PARAMS, state, PARAMS, skip_update=jnp.zeros(3, bool))
     with pytest.raises(ValueError, match="schedule's value must be a scalar"):
         factory(lambda t: jnp.ones(3)).update(PARAMS, state, PARAMS)
+    with pytest.raises(ValueError, match="schedule's value must be finite and at least 0"):
+        factory(optax.constant_schedule(-1.0)).update(PARAMS, state, PARAMS)
     with pytest.raises(ValueError, match="weight_decay_mask must have the structure of params"):
         factory(0.1, weight_decay_mask={"other": True}).update(PARAMS, state, PARAMS)
 
@@ -118,8 +122,10 @@ def test_state_made_with_other_options():
 )
 def test_a_mask_function_taken_for_a_schedule(factory, mask):
     tx = optax.inject_hyperparams(factory)(0.1, weight_decay=0.1, weight_decay_mask=mask)
-    with pytest.raises(TypeError, match="static_args='weight_decay_mask'"):
-        tx.init(PARAMS)
+    partial = optax.inject_hyperparams(functools.partial(factory, weight_decay_mask=mask))(0.1)
+    for injected in (tx, partial):
+        with pytest.raises(TypeError, match="static_args='weight_decay_mask'"):
+            injected.init(PARAMS)
 
 
 @each_factory

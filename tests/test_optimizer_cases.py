@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from support import LAMB_BACKENDS, assert_close, random_tree, run
 
@@ -113,3 +114,8 @@ def test_options_that_are_off_leave_nothing_in_the_program():
     program = jax.make_jaxpr(tx.update)(x, tx.init(x), x)
     on_arrays = [e.primitive.name for e in program.eqns if e.outvars[0].aval.shape == x.shape]
     assert sorted(on_arrays) == ["add", "mul", "mul"]
+
+
+def test_step_takes_any_transformation():
+    tx = optax.scale(-1.0)
+    assert jk.step(tx, 1.0, tx.init(3.0), 3.0, value=0.5)[0] == 2

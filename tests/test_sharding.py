@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import BACKENDS, assert_close, assert_same_bits, each_public_optimizer, run
+from support import (
+    BACKENDS,
+    assert_close,
+    assert_same_bits,
+    each_public_optimizer,
+    run,
+    update_and_apply,
+)
 
 import jaxopt_kernels as jk
 
@@ -139,3 +146,33 @@ def test_a_replicated_batch_counts_once(mesh):
     x = jnp.array([[1.0], [3.0]])
     replicated = sharded(functools.partial(normalize, axis_name="i"), mesh, P(), P())
     assert_same_bits(replicated(x), jax.jit(normalize)(x))
+
+
+@pytest.fixture
+def explicit_mesh():
+    return jax.make_mesh(
+        (2,), ("i",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2]
+    )
+
+
+@each_public_optimizer
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("step", [jk.step, update_and_apply])
+def test_explicitly_sharded_state_with_replicated_params(explicit_mesh, make, dtype, step):
+    tx, w = make(0.1, skip_nonfinite=True), PARAMS["split"].astype(dtype)
+    expected = run(tx, w, [w])[0]
+    with jax.set_mesh(explicit_mesh):
+        split, whole = jax.device_put(w, P("i")), jax.device_put(w, P())
+        actual = jax.jit(functools.partial(step, tx))(split, tx.init(split), whole)[0]
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("x_spec", "stats_spec"), [(P(None, "i"), P()), (P("i"), P("i"))])
+def test_running_statistics_keep_their_explicit_sharding(explicit_mesh, x_spec, stats_spec):
+    normalize = jax.jit(lambda x, stats: jk.batch_norm(x, None, None, stats, training=True)[1])
+    x, stats = jnp.arange(8.0).reshape(4, 2), jk.batch_norm_init(2)
+    with jax.set_mesh(explicit_mesh):
+        placed = jax.device_put(stats, stats_spec)
+        actual = normalize(jax.device_put(x, x_spec), placed)
+    assert jax.typeof(actual.mean) == jax.typeof(placed.mean)
+    assert_close(actual, normalize(x, stats))

@@ -62,13 +62,16 @@ def clip_by_global_norm(
         norm = global_norm(grads, axis_name=axis_name)
         limit = as_dtype(bound, norm.dtype)
         within = norm <= limit
-        factor = jnp.where(within, 1, limit / jnp.where(within, 1, norm))
+        # A huge norm is first shrunk by a power of two, or the factor would be flushed to zero.
+        shrink = jnp.where(~within & (norm > 2.0**60), 2.0**-60, jnp.ones_like(norm))
+        factor = jnp.where(within, 1, limit / jnp.where(within, 1, norm * shrink))
 
         def scale(g: Any) -> Any:
             if is_sparse(g):
                 return RowSparse(g.ids, scale(g.values), g.num_rows)
             wide = compute_dtype(g.dtype)
-            return (g.astype(wide) * factor.astype(real_dtype(wide))).astype(g.dtype)
+            first, second = (x.astype(real_dtype(wide)) for x in (shrink, factor))
+            return (g.astype(wide) * first * second).astype(g.dtype)
 
         return jax.tree.map(scale, grads, is_leaf=is_sparse), state
 

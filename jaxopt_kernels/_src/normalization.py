@@ -15,7 +15,7 @@ from jaxopt_kernels._src.core.arguments import (
     flag,
     number,
 )
-from jaxopt_kernels._src.core.collectives import AxisName
+from jaxopt_kernels._src.core.collectives import AxisName, sharded_like
 from jaxopt_kernels._src.core.numerics import divide, sqrt
 from jaxopt_kernels._src.moments import Batch, Moments
 from jaxopt_kernels._src.native import dispatch
@@ -154,6 +154,7 @@ def _advance(
 
     def blend(running: jax.Array, batch: jax.Array, where: jax.Array) -> jax.Array:
         weight = as_dtype(rate, running.dtype)
+        batch, where = sharded_like(batch, running), sharded_like(where, running)
         return jnp.where(
             where, (1 - weight) * running + weight * batch.astype(running.dtype), running
         )

@@ -188,6 +188,8 @@ def merged(sparse: RowSparse, backend: str = "xla") -> tuple[jax.Array, jax.Arra
 
 def nonzero_part(leaf: Any) -> jax.Array:
     """An array with the nonzero elements of a dense or sparse leaf, for norms and checks."""
+    if getattr(leaf, "dtype", None) == jax.dtypes.float0:  # The gradient of an integer.
+        return jnp.zeros(0, jnp.float32)
     return merged(leaf)[1] if is_sparse(leaf) else jnp.asarray(leaf)
 
 

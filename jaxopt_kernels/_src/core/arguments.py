@@ -28,7 +28,7 @@ BELOW_ONE = Range("at least 0 and below 1", 0, 1)
 FRACTION = Range("between 0 and 1", 0, _above(1))
 
 
-def number(name: str, value: Any, allowed: Range | None) -> Scalar:
+def number(name: str, value: Any, allowed: Range) -> Scalar:
     """Checks a scalar's type and, unless it is traced, its range."""
     traced = isinstance(value, jax.core.Tracer)
     array = value if traced else np.asarray(value)
@@ -50,7 +50,7 @@ def number(name: str, value: Any, allowed: Range | None) -> Scalar:
     if array.imag != 0:
         raise ValueError(f"{name} must be real, got {value}.")
     known = float(array.real)
-    if allowed is not None and not allowed.low <= known < allowed.high:
+    if not allowed.low <= known < allowed.high:
         raise ValueError(f"{name} must be {allowed.wording}, got {known}.")
     return known
 

@@ -1,6 +1,7 @@
-"""Reductions over the mapped axis that `axis_name` names."""
+"""Arrays that are split over devices: the axis that `axis_name` names, and explicit sharding."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,3 +29,11 @@ def _varying(x: jax.Array) -> frozenset[Hashable]:
 def any_shard(flag: jax.Array, axis_name: AxisName) -> jax.Array:
     axes = split_axes(axis_name, flag)
     return lax.psum(flag.astype(jnp.int32), axes) > 0 if axes else flag
+
+
+def sharded_like(x: Any, model: jax.Array) -> Any:
+    """x with the model's explicit sharding. Arithmetic accepts a mismatch, but `where` does not."""
+    ours, theirs = jax.typeof(x).sharding, jax.typeof(model).sharding
+    if jnp.shape(x) != model.shape or ours.spec == theirs.spec:
+        return x
+    return jax.reshard(x, (ours if theirs.mesh.empty else theirs).update(spec=theirs.spec))

@@ -183,7 +183,7 @@ class Optimizer:
         """Runs the equations once for each precision in the tree."""
         lr = self.learning_rate
         if callable(lr):
-            lr = arguments.number("The learning_rate schedule's value", lr(count), None)
+            lr = arguments.number("The learning_rate schedule's value", lr(count), NON_NEGATIVE)
         groups: dict[Any, list[int]] = {}
         for i, leaf in enumerate(leaves):
             groups.setdefault(precision.real_dtype(leaf.param.dtype), []).append(i)

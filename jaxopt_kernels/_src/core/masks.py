@@ -66,6 +66,7 @@ def _refuse_step_count(name: str, mask: Callable[[Any], Any], params: Any) -> An
 class _GuardingSignature(inspect.Signature):
     def bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
         bound = super().bind(*args, **kwargs)
+        bound.apply_defaults()  # functools.partial turns a mask into a default.
         for name, value in bound.arguments.items():
             if name.endswith("_mask") and _is_function(value):
                 bound.arguments[name] = functools.partial(_refuse_step_count, name, value)

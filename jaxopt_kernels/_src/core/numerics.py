@@ -42,7 +42,7 @@ def divide(numerator: jax.Array, denominator: jax.Array, eps: Scalar) -> jax.Arr
 def one_minus_power(base: Scalar, exponent: jax.Array) -> jax.Array:
     """1 - base**exponent. Written directly, it loses four digits for a base of 0.999."""
     if isinstance(base, float):
-        return -jnp.expm1(exponent * (math.log(base) if base else -math.inf))
+        return -jnp.expm1(exponent * math.log(base)) if base else jnp.ones_like(exponent)
     small = base < 0.5
     near_one = -jnp.expm1(exponent * jnp.log(jnp.where(small, 0.5, base)))
     return jnp.where(small, 1 - base**exponent, near_one)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxopt_kernels._src.core.collectives import sharded_like
+
 
 def is_16_bit(dtype: Any) -> bool:
     return dtype in (jnp.float16, jnp.bfloat16)
@@ -33,6 +35,7 @@ def _bits(x: jax.Array) -> jax.Array:
 
 def trusted_weights(master: jax.Array, param: jax.Array) -> jax.Array:
     """The master where it still casts to the parameter; elsewhere the parameter was edited."""
+    param = sharded_like(param, master)
     current = _bits(master.astype(param.dtype)) == _bits(param)
     return jnp.where(current, master, param.astype(master.dtype))
 
@@ -44,7 +47,7 @@ def update_towards(master: jax.Array, param: jax.Array) -> jax.Array:
     # Widened by way of its bits, since XLA may drop a cast that is followed by its inverse.
     magnitude = lax.bitcast_convert_type(bits & 0x7FFF, param.dtype).astype(master.dtype)
     rounded = jnp.where(bits > 0x7FFF, -magnitude, magnitude)
-    wide = param.astype(master.dtype)
+    wide = sharded_like(param, master).astype(master.dtype)
     return jnp.where(rounded == wide, negative_zero(master.dtype), rounded - wide)
 
 

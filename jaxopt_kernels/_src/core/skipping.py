@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_kernels._src.core.collectives import AxisName, any_shard
+from jaxopt_kernels._src.core.collectives import AxisName, any_shard, sharded_like
 from jaxopt_kernels._src.row_sparse import is_sparse, nonzero_part
 
 # A boolean scalar, or None when the step is known to be applied.
@@ -44,7 +44,7 @@ def should_skip(skip_update: Any, checked_grads: Any, axis_name: AxisName) -> Sk
 
 
 def unless_skipped(skip: Skip, applied: jax.Array, skipped: Any) -> jax.Array:
-    return applied if skip is None else jnp.where(skip, skipped, applied)
+    return applied if skip is None else jnp.where(skip, sharded_like(skipped, applied), applied)
 
 
 def advance_counters(skip: Skip, state: Any) -> dict[str, jax.Array]:

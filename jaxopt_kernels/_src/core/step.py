@@ -31,5 +31,7 @@ def step(
     """
     if ours := own_optimizer(tx):
         return ours.step(grads, state, params, **extra)
+    if isinstance(tx, optax.GradientTransformation):  # MultiSteps is not one, and takes extras.
+        tx = optax.with_extra_args_support(tx)
     updates, state = tx.update(grads, state, params, **extra)
     return optax.apply_updates(params, updates), state

@@ -49,7 +49,7 @@ def owners_of_state(
         if before.shape != after.shape and after.shape not in by_shape:
             raise ValueError(
                 f"lazy_rows needs a table's state to have the table's shape, but state"
-                f"{keystr(path)} has shape {before.shape}: it is factored, or stacked. {_KEEP_DENSE}"
+                f"{keystr(path)} has shape {before.shape}: it is factored or stacked. {_KEEP_DENSE}"
             )
         return None if before.shape == after.shape else by_shape[after.shape]
 
