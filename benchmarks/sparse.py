@@ -127,7 +127,7 @@ def workloads() -> Iterator[Workload]:
             _jax("lazy_rows(optax.adam)", jk.lazy_rows(optax.adam(RATE)), computes="adam"),
             lazy("lazy_rows(jk.lamb)", jk.lazy_rows(_lamb()), 2),
             lazy('lazy_rows(jk.lamb), "xla"', jk.lazy_rows(_lamb("xla")), 1),
-            _jax("lazy_rows(jk.lamb), bfloat16", jk.lazy_rows(_lamb()), dtype=jnp.bfloat16),
+            _jax("lazy_rows(jk.lamb), bfloat16", jk.lazy_rows(_lamb("auto")), dtype=jnp.bfloat16),
         ],
     )
     for skip in (False, True):

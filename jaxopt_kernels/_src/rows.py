@@ -1,7 +1,13 @@
 """Merging, reading and writing rows by id. An id equal to the number of rows is padding."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+
+from jaxopt_kernels._src.native import dispatch
+from jaxopt_kernels._src.native import rows as native
 
 
 def merge(
@@ -11,7 +17,9 @@ def merge(
     values = _at_least_32_bits(values)
     if not len(ids):
         return ids, values
-    return _merge(ids, values, num_rows)
+    if jnp.iscomplexobj(values):
+        return _merge(ids, values, num_rows)
+    return _run(backend, native.merge, _merge, ids, values, num_rows)
 
 
 def _merge(ids: jax.Array, values: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
@@ -23,24 +31,33 @@ def _merge(ids: jax.Array, values: jax.Array, num_rows: int) -> tuple[jax.Array,
     return distinct, jax.ops.segment_sum(values, segments, len(ids))
 
 
-def take(table: jax.Array, ids: jax.Array) -> jax.Array:
+def take(table: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
     """The rows at `ids`, and zeros for padding."""
+    return _run(backend, native.take, _take, table, ids)
+
+
+def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
     return table.at[ids].get(mode="fill", fill_value=0)
 
 
 def put(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.Array:
     """The table, in its own dtype, with the rows at distinct `ids` replaced."""
-    return table.at[ids].set(rows.astype(table.dtype), mode="drop")
+    return _run(backend, native.put, _put, table, ids, rows.astype(table.dtype))
 
 
-def add(table: jax.Array, ids: jax.Array, values: jax.Array, backend: str = "xla") -> jax.Array:
+def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    return table.at[ids].set(rows, mode="drop")
+
+
+def add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
     """The table, in its own dtype, with each value added to its row."""
     if table.dtype.itemsize >= 4:
         return table.at[ids].add(values.astype(table.dtype), mode="drop")
-    # Each 16-bit row is rounded once, after all its additions.
-    ids, sums = merge(ids, values, len(table), backend)
-    rows = take(table, ids).astype(sums.dtype)
-    return put(table, ids, jnp.where(sums == 0, rows, rows + sums), backend)
+    # Each 16-bit row is rounded once, after all its additions. The native kernels serve where they
+    # can, since XLA's CPU code may convert a whole bfloat16 table to write one row.
+    ids, sums = merge(ids, values, len(table), "auto")
+    rows = take(table, ids, "auto").astype(sums.dtype)
+    return put(table, ids, jnp.where(sums == 0, rows, rows + sums), "auto")
 
 
 def spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> jax.Array:
@@ -54,3 +71,9 @@ def spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> ja
 
 def _at_least_32_bits(values: jax.Array) -> jax.Array:
     return values.astype(jnp.float32) if values.dtype.itemsize < 4 else values
+
+
+def _run(backend: str, kernel: Callable[..., Any], xla: Callable[..., Any], *args: Any) -> Any:
+    if dispatch.use_native(backend, applies=True):
+        return dispatch.call(backend, kernel, xla, *args)
+    return xla(*args)

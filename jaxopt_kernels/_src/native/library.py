@@ -11,7 +11,7 @@ import numpy as np
 
 INSTRUCTION_SETS = ("baseline", "AVX2", "AVX-512")
 _LIBRARY = Path(__file__).with_name("libkernels.so")
-_KERNELS = ("jk_lamb_moments",)
+_KERNELS = ("jk_lamb_moments", "jk_merge_rows", "jk_take_rows", "jk_put_rows")
 
 
 @functools.cache

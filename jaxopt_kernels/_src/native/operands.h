@@ -1,4 +1,4 @@
-// Checked access to the variable part of a call's operands.
+// Checked access to a call's operands.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,19 @@
 namespace jk {
 
 namespace ffi = xla::ffi;
+
+// The number of elements in one slice of axis 0.
+inline int64_t RowSize(const ffi::AnyBuffer& buffer) {
+  int64_t size = 1;
+  for (size_t i = 1; i < buffer.dimensions().size(); ++i) size *= buffer.dimensions()[i];
+  return size;
+}
+
+inline bool HoldsRowsOf(const ffi::AnyBuffer& block, int64_t count, const ffi::AnyBuffer& table) {
+  return block.dimensions().size() > 0 && table.dimensions().size() > 0 &&
+         block.dimensions()[0] == count && RowSize(block) == RowSize(table) &&
+         block.element_type() == table.element_type();
+}
 
 // Hands out typed pointers and remembers the first mismatch. Check error() before using any.
 template <ffi::DataType dtype>
@@ -35,14 +48,9 @@ class Operands {
     return Require(fits, "operand", arg, "is not a vector of ids") ? buffer->typed_data() : nullptr;
   }
 
-  // The number of elements in one slice of axis 0.
   int64_t RowSize(size_t arg) {
     auto buffer = args_.get<ffi::AnyBuffer>(arg);
-    const bool has_rows = buffer.has_value() && buffer->dimensions().size() > 0;
-    int64_t size = 1;
-    if (!Require(has_rows, "operand", arg, "has no rows")) return size;
-    for (size_t i = 1; i < buffer->dimensions().size(); ++i) size *= buffer->dimensions()[i];
-    return size;
+    return Require(buffer.has_value(), "operand", arg, "is missing") ? jk::RowSize(*buffer) : 0;
   }
 
   T* Output(size_t result, int64_t size) {

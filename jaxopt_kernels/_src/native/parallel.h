@@ -63,4 +63,15 @@ void ForEachChunk(xla::ffi::ThreadPool& pool, const std::vector<Chunk>& chunks, 
   while (progress->done.load() < count) std::this_thread::yield();
 }
 
+// Calls work(i) for each of `count` rows. A row belongs to the chunk in which it starts.
+template <typename Work>
+void ForEachRow(xla::ffi::ThreadPool& pool, int64_t count, int64_t row_size, const Work& work) {
+  std::vector<Chunk> chunks;
+  AppendChunks(0, count * row_size, chunks);
+  ForEachChunk(pool, chunks, [&](size_t i) {
+    const int64_t begin = chunks[i].begin, end = begin + chunks[i].size;
+    for (int64_t row = (begin + row_size - 1) / row_size; row * row_size < end; ++row) work(row);
+  });
+}
+
 }  // namespace jk

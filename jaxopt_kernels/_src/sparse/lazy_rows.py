@@ -59,13 +59,13 @@ def lazy_rows(tx: optax.GradientTransformation) -> optax.GradientTransformationE
             if is_sparse(grad):
                 ids[i], values = merged(grad, backend)
                 grads[i] = values.astype(compute_dtype(blocks[i].dtype))
-                blocks[i] = rows.take(blocks[i], ids[i])
+                blocks[i] = rows.take(blocks[i], ids[i], backend)
         pieces, layout = jax.tree.flatten(state)
         owners = owners_of_state(inner, state, tree, list(ids))
         block_state = jax.tree.unflatten(
             layout,
             [
-                piece if i is None else rows.take(jnp.asarray(piece), ids[i])
+                piece if i is None else rows.take(jnp.asarray(piece), ids[i], backend)
                 for piece, i in zip(pieces, owners, strict=True)
             ],
         )
