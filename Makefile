@@ -9,6 +9,7 @@ demo: $(VENV)/demo.installed
 	$(BIN)/python -m jaxopt_kernels
 	$(BIN)/python examples/digits.py
 	$(BIN)/python examples/outliers.py
+	$(BIN)/python examples/word_vectors.py
 
 test: $(VENV)/test.installed
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)

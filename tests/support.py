@@ -48,6 +48,13 @@ def random_tree(seed, dtype=jnp.float32):
     return {name: jnp.asarray(rng.normal(size=s), dtype) for name, s in [("b", 3), ("w", (7, 3))]}
 
 
+def densified(tree):
+    def is_sparse(node):
+        return isinstance(node, jk.RowSparse)
+
+    return jax.tree.map(lambda x: x.to_dense() if is_sparse(x) else x, tree, is_leaf=is_sparse)
+
+
 def update_and_apply(tx, grads, state, params, **extra):
     updates, state = tx.update(grads, state, params, **extra)
     return optax.apply_updates(params, updates), state

@@ -1,6 +1,9 @@
+import unicodedata
+
 import digits
 import outliers
 import pytest
+import word_vectors
 
 
 @pytest.mark.parametrize("recipe", digits.RECIPES, ids=lambda recipe: recipe.name)
@@ -12,3 +15,37 @@ def test_smooth_l1_ignores_the_outliers():
     errors = {name: outliers.held_out_error(loss) for name, loss in outliers.LOSSES.items()}
     assert errors["smooth L1"] < 1.1 * outliers.NOISE
     assert errors["squared error"] > 10 * outliers.NOISE
+
+
+def test_word_vectors_learn_from_the_default_text():
+    corpus = word_vectors.Corpus(word_vectors.read_words(None), rows=50_000)
+    _, losses = word_vectors.train(corpus, steps=150)
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_text_is_read_the_same_however_it_was_saved(tmp_path):
+    text = "Caf\u00e9 au lait,\nna\u00efve WORDS 12"
+    forms = [text, "\ufeff" + text.replace("\n", "\r\n"), unicodedata.normalize("NFD", text)]
+    for form in forms:
+        (tmp_path / "text").write_bytes(form.encode())
+        expected = ["caf\u00e9", "au", "lait", "na\u00efve", "words"]
+        assert word_vectors.read_words(tmp_path / "text") == expected
+    (tmp_path / "text").write_bytes("\u0939\u093f\u0902\u0926\u0940 ok".encode())
+    assert word_vectors.read_words(tmp_path / "text") == ["\u0939\u093f\u0902\u0926\u0940", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("caf\u00e9 ".encode("cp1252"), "Save it as UTF-8"),
+        ("plain words".encode("utf-16-le"), "Save it as UTF-8"),
+        (b"too few words", "needs at least"),
+        (None, "No such file"),
+    ],
+)
+def test_a_file_that_will_not_do(tmp_path, capsys, content, message):
+    if content:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit):
+        word_vectors.main([str(tmp_path / "text")])
+    assert message in capsys.readouterr().err

@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import REQUIRE_NATIVE, assert_close, assert_same_bits, needs_native, run
 
 import jaxopt_kernels as jk
+from jaxopt_kernels._src import rows as row_ops
 from jaxopt_kernels._src.native import library
 
 pytestmark = needs_native
@@ -36,6 +38,43 @@ def test_agrees_with_xla(x64, dtype, tolerance):
     (params, state), (xla_params, xla_state) = train(REQUIRE_NATIVE, dtype), train("xla", dtype)
     assert_close((params, state.mu, state.nu), (xla_params, xla_state.mu, xla_state.nu), tolerance)
     assert_close(state.trust_ratio, xla_state.trust_ratio)
+
+
+@pytest.mark.parametrize("shape", [(70_001,), (9000, 17), (5, 20_000), (300, 2, 3), (4, 0)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
+def test_sparse_steps_agree_with_xla(x64, shape, dtype, wrap):
+    rng, count = np.random.default_rng(0), min(2 * shape[0], 9001)
+    table = rng.normal(size=shape).astype(dtype)
+    ids, values = (
+        rng.integers(-1, shape[0] + 1, (2, count)),
+        rng.normal(size=(2, count, *shape[1:])),
+    )
+    grads = [
+        [table, jk.RowSparse(i, v.astype(dtype), shape[0]), jk.RowSparse(i[:0], v[:0], shape[0])]
+        for i, v in zip(ids, values, strict=True)
+    ]
+    native, xla = (
+        run(wrap(jk.lamb(0.1, weight_decay=0.1, backend=backend)), [table] * 3, grads)
+        for backend in (REQUIRE_NATIVE, "xla")
+    )
+    assert_close(native, xla)
+
+
+def test_merge_sorts_by_every_digit():
+    rows = 2**31 - 2
+    ids = jnp.array([2**30, 2**22, rows, 2**11, 1, 2**30, rows - 1])
+    distinct, sums = row_ops.merge(ids, jnp.arange(7.0), rows, REQUIRE_NATIVE)
+    assert distinct.tolist() == [1, 2**11, 2**22, 2**30, rows - 1, rows, rows]
+    assert sums.tolist() == [4, 3, 1, 5, 6, 0, 0]
+
+
+def test_lazy_rows_follows_the_back_end_of_its_optimizer():
+    table, grad = jnp.ones((9, 2)), jk.RowSparse([1], np.ones((1, 2)), 9)
+    for inner, native in [(optax.adam(0.1), True), (jk.lamb(0.1, backend="xla"), False)]:
+        tx = jk.lazy_rows(inner)
+        text = jax.jit(jk.step, static_argnums=0).lower(tx, grad, tx.init(table), table).as_text()
+        assert [f"jk_{name}_rows" in text for name in ("merge", "take", "put")] == [native] * 3
 
 
 def test_every_instruction_set_gives_the_same_bits(monkeypatch):

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from support import BACKENDS, LAMB_BACKENDS, assert_close, update_and_apply
 
@@ -43,7 +44,7 @@ def case(request):
 
 
 def cases(op):
-    names = [name for name, case in CASES.items() if case["op"] == op]
+    names = [name for name, case in CASES.items() if case["op"] in (op, f"sparse_{op}")]
     return pytest.mark.parametrize("case", names, indirect=True)
 
 
@@ -99,7 +100,10 @@ def replay(case, tx, recorded_state):
     step = jax.jit(lambda *args, **extra: update_and_apply(tx, *args, **extra))
     history = []
     for t in range(len(a["lr"])):
-        grads = {key: a.get("grad_sum", a["grad" + key])[t] for key in params}
+        if "ids" in a:
+            grads = {"": jk.RowSparse(a["ids"][t], a["values"][t], len(start[""]))}
+        else:
+            grads = {key: a.get("grad_sum", a["grad" + key])[t] for key in params}
         extra = {"skip_update": a["skip"][t]} if "skip" in a else {}
         params, state = step(grads, state, params, **extra)
         history.append((params, state))
@@ -151,6 +155,12 @@ def test_rmsprop(case, backend):
 @pytest.mark.parametrize("backend", LAMB_BACKENDS)
 def test_lamb(case, backend):
     replay(case, lamb_for(case, backend), lamb_state)
+
+
+@cases("adam")
+def test_lazy_adam(case):
+    tx = optax.adam(case.schedule, case.get("beta1"), case.get("beta2"), case.get("epsilon"))
+    replay(case, jk.lazy_rows(tx), lambda state, key: lamb_state(state[0], key))
 
 
 @cases("smooth_l1")

@@ -1,6 +1,5 @@
 """An array that is zero but for some rows."""
 
-import math
 import operator
 from typing import Any, NoReturn, Self
 
@@ -64,7 +63,7 @@ class RowSparse:
     @property
     def ids(self) -> jax.Array:
         """The row of each value, as int32."""
-        if not jnp.issubdtype(self._opaque_ids.dtype, jax.dtypes.prng_key):
+        if not _are_opaque(self._opaque_ids) or _is_known_true(_overwritten(self).any()):
             raise TypeError(
                 "This RowSparse has lost its ids: jax.tree.map replaced them as if they were "
                 "numbers. Use jk.lazy_rows around an optax transformation, or call .to_dense()."
@@ -94,7 +93,7 @@ class RowSparse:
             raise ValueError(f"size must be at least 1, got {size}.")
         if size < len(ids):
             overflows = ids[size] < self.num_rows
-            if not isinstance(overflows, jax.core.Tracer) and overflows:
+            if _is_known_true(overflows):
                 raise ValueError(
                     f"size is {size}, but there are {(ids < self.num_rows).sum()} distinct ids. "
                     "Pass a larger size, or none."
@@ -152,11 +151,7 @@ class RowSparse:
         raise TypeError("A RowSparse is not an array. Call .to_dense(), or use .ids and .values.")
 
     def __repr__(self) -> str:
-        dtype = getattr(self._opaque_ids, "dtype", None)
-        has_ids = isinstance(self._opaque_ids, jax.Array) and jnp.issubdtype(
-            dtype, jax.dtypes.prng_key
-        )
-        ids = self.ids if has_ids else self._opaque_ids
+        ids = self.ids if _are_opaque(self._opaque_ids) else self._opaque_ids
         return f"RowSparse(ids={ids!r}, values={self.values!r}, num_rows={self.num_rows})"
 
     def tree_flatten_with_keys(self) -> tuple[Any, int]:
@@ -177,7 +172,9 @@ def is_sparse(node: Any) -> bool:
 def flat(sparse: RowSparse) -> tuple[jax.Array, jax.Array]:
     """A vector of ids in which all padding is `num_rows`, and the values with one row for each."""
     ids = sparse.ids
-    values = jnp.reshape(sparse.values, (math.prod(ids.shape), *sparse.shape[1:]))
+    values = jnp.reshape(sparse.values, (ids.size, *sparse.shape[1:]))
+    lost = jnp.expand_dims(_overwritten(sparse).ravel(), range(1, values.ndim))
+    values = jnp.where(lost, jnp.nan, values)  # Traced ids cannot raise.
     return jnp.where(ids < 0, sparse.num_rows, ids).ravel(), values
 
 
@@ -199,6 +196,19 @@ def padded(sparse: RowSparse, size: int) -> Any:
     extra = [(0, size - len(ids))]
     ids = jnp.pad(ids, extra, constant_values=sparse.num_rows)
     return RowSparse(ids, jnp.pad(values, extra + [(0, 0)] * (values.ndim - 1)), sparse.num_rows)
+
+
+def _are_opaque(ids: Any) -> bool:
+    return isinstance(ids, jax.Array) and jnp.issubdtype(ids.dtype, jax.dtypes.prng_key)
+
+
+def _overwritten(sparse: RowSparse) -> jax.Array:
+    """The second word of an id is 0, unless something like ones_like has filled it."""
+    return jax.random.key_data(sparse._opaque_ids)[..., 1] != 0
+
+
+def _is_known_true(flag: jax.Array) -> bool:
+    return not isinstance(flag, jax.core.Tracer) and bool(flag)
 
 
 def _checked_ids(ids: Any, num_rows: int) -> jax.Array:

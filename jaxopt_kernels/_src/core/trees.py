@@ -45,7 +45,7 @@ class ParamTree:
         leaves = self._flatten_alike("grads", grads, fix)
         arrays = []
         for path, param, leaf in zip(self.paths, self.leaves, leaves, strict=True):
-            grad = leaf if is_sparse(leaf) else self._as_array("grads", path, leaf)
+            grad: Any = leaf if is_sparse(leaf) else self._as_array("grads", path, leaf)
             if is_sparse(grad) and grad.shape != param.shape:
                 raise ValueError(
                     f"grads{keystr(path)} is a RowSparse with num_rows={grad.num_rows} and rows "

@@ -8,7 +8,7 @@ namespace jk {
 namespace {
 
 // Rows lie anywhere in the table, so each is a cache miss unless it is asked for this early.
-constexpr int64_t kPrefetchRows = 8;
+constexpr int64_t kPrefetchRows = 24;
 constexpr int64_t kPrefetchBytes = 512, kCacheLine = 64;
 
 using Ids = ffi::BufferR1<ffi::S32>;
@@ -29,7 +29,7 @@ ffi::Error ForEachId(ffi::ThreadPool& pool, ffi::AnyBuffer table, Ids ids, ffi::
   ForEachRow(pool, count, row_size, [&](int64_t i) {
     if (const char* ahead = row(i + kPrefetchRows)) {
       for (int64_t at = 0; at < std::min(bytes, kPrefetchBytes); at += kCacheLine) {
-        __builtin_prefetch(ahead + at);
+        __builtin_prefetch(ahead + at, /*rw=*/0, /*locality=*/2);
       }
     }
     copy(row(i), static_cast<char*>(block.untyped_data()) + i * bytes, bytes);

@@ -136,6 +136,6 @@ def _dense_use(path: str, use: Dense) -> str:
         f"rows, so its gradient is dense ({use.operation}), at {use.line or 'an unknown line'}\n"
         "For tied output weights, take it out of sparse_mask or untie them. For a penalty, apply "
         "it to the rows that were looked up, or use the optimizer's weight_decay. To scale or "
-        "reshape the table, look the rows up first. Or gather the rows yourself, differentiate by "
-        "them, and build a RowSparse."
+        "reshape the table, or to use it in a cond under vmap, look the rows up first. Or gather "
+        "the rows yourself, differentiate by them, and build a RowSparse."
     )

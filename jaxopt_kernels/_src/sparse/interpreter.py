@@ -150,12 +150,7 @@ class Interpreter:
 
         def equalised(program: Any) -> Outputs:
             results, entries = branch(program)
-            return results, [
-                plan
-                if isinstance(plan, Dense) or isinstance(entry, Dense)
-                else Sum((padded(entry.gathered(aval), plan),) if plan else (), entry.carries)
-                for plan, entry, aval in zip(plans, entries, avals, strict=True)
-            ]
+            return results, list(map(_following, plans, entries, avals))
 
         return lax.switch(args[0], [functools.partial(equalised, p) for p in programs])
 
@@ -196,7 +191,8 @@ class Interpreter:
 
 
 def _of_literal(literal: Any) -> Account:
-    return Sum() if literal.aval.shape == () and literal.val == 0 else Dense()
+    is_number = literal.aval.shape == () and jnp.issubdtype(literal.aval.dtype, jnp.inexact)
+    return Sum() if is_number and literal.val == 0 else Dense()
 
 
 def _plan(equation: Any, branches: Sequence[Account]) -> int | Dense:
@@ -207,6 +203,13 @@ def _plan(equation: Any, branches: Sequence[Account]) -> int | Dense:
     if any(entry.carries != sums[0].carries for entry in sums):
         return _dense(equation)
     return max(sum(jax.tree.leaves(part)[0].size for part in entry.rows) for entry in sums)
+
+
+def _following(plan: int | Dense, entry: Account, aval: Any) -> Account:
+    if isinstance(plan, Dense):
+        return plan
+    assert isinstance(entry, Sum)
+    return Sum((padded(entry.gathered(aval), plan),) if plan else (), entry.carries)
 
 
 def _account(equation: Any, args: list[Any], accounts: list[Account]) -> Account:

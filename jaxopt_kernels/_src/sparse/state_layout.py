@@ -53,7 +53,7 @@ def owners_of_state(
             )
         return None if before.shape == after.shape else by_shape[after.shape]
 
-    if jax.tree.structure(grown) != jax.tree.structure(expected):
+    if _shapes(grown).keys() != _shapes(expected).keys():
         raise ValueError(
             "lazy_rows cannot wrap a transformation whose masks or labels depend on a table's "
             "length. Choose them by path instead."
@@ -62,11 +62,12 @@ def owners_of_state(
     return [owner(path, before, after) for (path, before), after in keyed]
 
 
+def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
+    return {keystr(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(tree)}
+
+
 def _check_matches(state: Any, expected: Any) -> None:
-    found, needed = (
-        {keystr(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(tree)}
-        for tree in (state, expected)
-    )
+    found, needed = _shapes(state), _shapes(expected)
     for path in needed | found:
         if found.get(path) != needed.get(path):
             raise ValueError(

@@ -1,0 +1,256 @@
+"""Exact and lazy steps on a RowSparse gradient."""
+
+import functools
+
+import chex
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from support import (
+    OPTIMIZERS,
+    assert_close,
+    assert_same_bits,
+    densified,
+    each_optimizer,
+    random_tree,
+    run,
+    update_and_apply,
+)
+
+import jaxopt_kernels as jk
+
+ROWS = 7
+PARAMS = random_tree(0)
+OPTAX = {
+    "adam": optax.adam(0.1),
+    "adamw": optax.adamw(optax.linear_schedule(0.1, 0.01, 3), weight_decay=0.1),
+    "adagrad": optax.adagrad(0.1),
+    "clipped": optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1, 0.9)),
+    "partition": optax.partition({"w": optax.adam(0.1), "b": jk.lamb(0.1)}, {"w": "w", "b": "b"}),
+    "injected": optax.inject_hyperparams(optax.rmsprop)(0.1),
+}
+INNER = OPTAX | {name: make(0.1) for name, make in OPTIMIZERS.items()}
+each_inner = pytest.mark.parametrize("name", INNER)
+batches = st.lists(
+    st.lists(st.integers(-1, ROWS), min_size=5, max_size=5) | st.just([]), min_size=1, max_size=3
+)
+
+
+def gradient(ids, seed=1):
+    values = np.random.default_rng(seed).normal(size=(len(ids), 3))
+    return random_tree(seed) | {"w": jk.RowSparse(ids, values, ROWS)}
+
+
+@functools.cache
+def jitted_step(name, lazy):
+    tx = jk.lazy_rows(INNER[name]) if lazy else INNER[name]
+    return jax.jit(functools.partial(update_and_apply, tx))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@settings(max_examples=10)
+@given(batches=batches)
+def test_the_exact_step_is_the_dense_step(name, batches):
+    step = jitted_step(name, False)
+    sparse = dense = PARAMS, INNER[name].init(PARAMS)
+    for seed, ids in enumerate(batches, 1):
+        sparse = step(gradient(ids, seed), *sparse[::-1])
+        dense = step(densified(gradient(ids, seed)), *dense[::-1])
+    assert_close(sparse, dense)
+
+
+@each_inner
+@settings(max_examples=10)
+@given(batches=batches)
+def test_the_lazy_step_is_the_inner_step_on_the_listed_rows_alone(name, batches):
+    tx, params = INNER[name], PARAMS
+    state = jk.lazy_rows(tx).init(params)
+    for seed, ids in enumerate(batches, 1):
+        grads, listed = gradient(ids, seed), np.isin(np.arange(ROWS), ids)
+
+        def tables(function, tree):
+            return jax.tree.map(
+                lambda x: function(np.asarray(x)) if x.shape == (ROWS, 3) else x, tree
+            )
+
+        # Zeroing the other rows takes them out of every sum, and keeps one shape to compile.
+        only_listed = functools.partial(tables, lambda x, listed=listed: x * listed[:, None])
+        expected = jitted_step(name, False)(*only_listed((densified(grads), state, params)))
+        before, after = (params, state), jitted_step(name, True)(grads, state, params)
+        assert_close(only_listed(after), only_listed(expected))
+        for old, new in zip(*map(jax.tree.leaves, (before, after)), strict=True):
+            if old.shape == (ROWS, 3):
+                assert_same_bits(np.asarray(new)[~listed], np.asarray(old)[~listed])
+        params, state = after
+
+
+class VariantsTest(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
+    def test_unlisted_rows_coast_unless_lazy(self):
+        for tx, expected in [(jk.momentum(0.1), -0.19), (jk.lazy_rows(jk.momentum(0.1)), -0.1)]:
+            table, step = jnp.zeros(2), self.variant(functools.partial(jk.step, tx))
+            state = tx.init(table)
+            for row in (0, 1):
+                table, state = step(jk.RowSparse([row], [1.0], 2), state, table)
+            assert_close(table, [expected, -0.1])
+
+
+def test_repeated_ids_are_merged_before_the_step():
+    tx = jk.lazy_rows(jk.rmsprop(0.1, 0.9, 0))
+    assert_close(run(tx, jnp.zeros(2), [jk.RowSparse([1, 1], [1.0, 2], 2)])[0], [0, -0.316228])
+
+
+def test_padding_alone_moves_no_row():
+    tx = jk.lazy_rows(optax.adamw(0.1, weight_decay=0.5))
+    assert_same_bits(run(tx, jnp.ones(2), [jk.RowSparse([-1], [1.0], 2)])[0], jnp.ones(2))
+
+
+def test_a_listed_row_with_a_zero_gradient_is_touched():
+    tx = jk.lazy_rows(jk.momentum(0.1, weight_decay=1.0))
+    assert_close(run(tx, jnp.ones(2), [jk.RowSparse([1], [0.0], 2)])[0], [1, 0.9])
+
+
+def test_micro_batches_add_up():
+    total = jk.RowSparse([0], [1.0], 3) + jk.RowSparse([0, 2], [2.0, 4], 3)
+    assert_close(run(jk.momentum(0.1), jnp.zeros(3), [total])[0], [-0.3, 0, -0.4])
+
+
+@each_inner
+def test_lazy_rows_skips_for_every_inner_transformation(name):
+    tx = jk.lazy_rows(INNER[name])
+    params, state = run(tx, PARAMS, [gradient([1, 2])])
+    params["w"] = params["w"].at[1].set(-0.0)
+    bad = {"w": gradient([1, 3])["w"] * np.nan, "b": params["b"] * np.nan}
+    step = jax.jit(functools.partial(jk.step, tx))
+    after = step(bad, state, params, skip_update=True)
+    for (path, old), new in zip(
+        jax.tree.leaves_with_path((params, state)), jax.tree.leaves(after), strict=True
+    ):
+        assert_same_bits(new, old + 1 if "skip" in jax.tree_util.keystr(path) else old)
+    good = gradient([1, 3])
+    assert_close(step(good, state, params, skip_update=False), step(good, state, params))
+
+
+@each_optimizer
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
+def test_a_16_bit_table_with_masters_and_skipping(make, wrap):
+    tx, half = wrap(make(0.01, skip_nonfinite=True)), PARAMS["w"].astype(jnp.bfloat16)
+    start, signed = PARAMS | {"w": half}, PARAMS | {"w": half.at[3].set(-0.0)}
+    good = [gradient([1, 1, 4], seed) for seed in (1, 2)]
+    bad = good[0] | {"w": gradient([3, 4, 5])["w"] * np.inf}
+    assert_same_bits(run(tx, signed, [bad])[0], signed)
+    wide, _ = run(tx, optax.tree.cast(start, jnp.float32), good)
+    params, state = run(tx, start, [good[0], bad, good[1]])
+    assert_close(jk.master_params(state, params), wide, 1e-6)
+    assert_same_bits(params["w"], state.master["w"].astype(jnp.bfloat16))
+
+
+def test_lazy_rows_keeps_each_dtype_and_takes_numpy_state():
+    tx, table = jk.lazy_rows(optax.adam(0.1)), PARAMS["w"].astype(jnp.bfloat16)
+    before = jax.tree.map(np.asarray, (table, tx.init(table)))
+    after = jk.step(tx, gradient([1])["w"], *before[::-1])
+    chex.assert_trees_all_equal_shapes_and_dtypes(after, before)
+
+
+def test_tables_of_one_shape_beside_a_dense_leaf_of_that_shape():
+    tx, table = jk.lazy_rows(optax.sgd(1.0, 0.5)), jnp.zeros(2)
+    grads = [jk.RowSparse([0], [1.0], 2), jk.RowSparse([1], [2.0], 2), jnp.full(2, 3.0)]
+    assert np.array(run(tx, [table] * 3, [grads] * 2)[0]).tolist() == [
+        [-2.5, 0],
+        [0, -5],
+        [-7.5] * 2,
+    ]
+
+
+def test_lazy_rows_inside_a_partition_and_beside_a_frozen_integer():
+    grads, inner = [gradient([1, 1, 4])], optax.adam(0.1)
+    expected = run(jk.lazy_rows(inner), PARAMS, grads)[0]
+    outside = optax.partition({"w": jk.lazy_rows(inner), "b": inner}, {"w": "w", "b": "b"})
+    assert_close(run(outside, PARAMS, grads)[0], expected)
+    frozen = jk.lazy_rows(optax.masked(inner, {"w": True, "b": True, "n": False}))
+    assert_close(run(frozen, PARAMS | {"n": 3}, [grads[0] | {"n": 0}])[0], expected | {"n": 3})
+
+
+def test_a_ratio_for_each_listed_row():
+    tx = jk.lazy_rows(jk.lamb(0.1, eps=1e-12, per_slice_mask=True))
+    grad = jk.RowSparse([0, 2, 2], np.ones((3, 1)), 3)
+    assert_close(run(tx, jnp.array([[1.0], [5], [100]]), [grad])[0], [[0.9], [5], [90]])
+
+
+@each_optimizer
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
+def test_scan_vmap_and_grad(make, wrap):
+    grads = [gradient([1, 1, 4]), gradient([-1, 0, 4], 2)]
+
+    def train(lr, scale=1.0):
+        tx = wrap(make(lr))
+
+        def step(carry, g):
+            return jk.step(tx, g | {"w": scale * g["w"]}, carry[1], carry[0]), None
+
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *grads)
+        return jax.lax.scan(step, (PARAMS, tx.init(PARAMS)), stacked)[0][0]["w"]
+
+    assert_close(
+        jax.jit(jax.vmap(train))(jnp.array([0.3, 0.1]))[1],
+        run(wrap(make(0.1)), PARAMS, grads)[0]["w"],
+    )
+    loss = jax.jit(lambda x: jnp.sin(train(0.1 * x, x)).sum())
+    assert_close(jax.grad(loss)(1.0), (loss(1.01) - loss(0.99)) / 0.02, 5e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "lamb_native"])
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
+def test_no_table_sized_gradient_is_formed(name, wrap):
+    tx, table = (
+        wrap(OPTIMIZERS[name](0.1, weight_decay=0.0)),
+        jax.ShapeDtypeStruct((100_000, 64), "float32"),
+    )
+
+    def step(table, state, ids, skip):
+        _, grad = jk.sparse_value_and_grad(lambda t: jnp.sin(t[ids]).sum(), True)(table)
+        return update_and_apply(tx, grad, state, table, skip_update=skip)
+
+    args = table, jax.eval_shape(tx.init, table), np.arange(64), False
+    memory = jax.jit(step, donate_argnums=(0, 1)).lower(*args).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 0.5 * 4 * table.size
+
+
+@pytest.mark.parametrize("tx", [jk.lamb(0.1), jk.lazy_rows(optax.adam(0.1))], ids=["exact", "lazy"])
+def test_a_gradient_for_another_table(tx):
+    for values, rows in [(np.ones((1, 2)), ROWS), (np.ones((1, 3)), ROWS + 1), (np.ones(1), ROWS)]:
+        grads = PARAMS | {"w": jk.RowSparse([0], values, rows)}
+        with pytest.raises(ValueError, match=rf"grads\['w'\].*num_rows={rows}.*\(7, 3\)"):
+            tx.update(grads, tx.init(PARAMS), PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("inner", "message"),
+    [
+        (optax.MultiSteps(optax.adam(0.1), 2), "MultiSteps.*Add the micro-batches"),
+        (optax.chain(optax.MultiSteps(optax.adam(0.1), 2)), "MultiSteps"),
+        (optax.adafactor(0.1), "factored"),
+        (optax.sm3(0.1), "factored"),
+        (
+            optax.masked(optax.adam(0.1), lambda p: jax.tree.map(lambda x: len(x) == ROWS, p)),
+            "by path",
+        ),
+    ],
+)
+def test_what_lazy_rows_refuses(inner, message):
+    with pytest.raises(ValueError, match=message):
+        run(jk.lazy_rows(inner), PARAMS, [gradient([1])])
+
+
+def test_wrong_calls_of_lazy_rows():
+    tx = jk.lazy_rows(optax.adam(0.1))
+    with pytest.raises(ValueError, match="needs the parameters"):
+        tx.update(gradient([1]), tx.init(PARAMS))
+    with pytest.raises(
+        ValueError, match=r"\['w'\] has shape \(9, 3\), but these params need \(7, 3\)"
+    ):
+        tx.update(gradient([1]), tx.init(PARAMS | {"w": jnp.ones((9, 3))}), PARAMS)
