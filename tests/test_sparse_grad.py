@@ -84,7 +84,7 @@ LOOKUPS = {
     ),
     "checkpoint": jax.checkpoint(lambda t, i: jnp.cos(t[i])),
     "custom_jvp": steep_rows,
-    "custom_vjp": lambda t, i: reversed_gradient(jax.nn.relu(t[i])),
+    "custom_vjp": lambda t, i: reversed_gradient(jax.nn.softplus(t[i])),
 }
 
 
