@@ -176,3 +176,14 @@ def test_running_statistics_keep_their_explicit_sharding(explicit_mesh, x_spec, 
         actual = normalize(jax.device_put(x, x_spec), placed)
     assert jax.typeof(actual.mean) == jax.typeof(placed.mean)
     assert_close(actual, normalize(x, stats))
+
+
+def test_the_norm_of_a_split_sparse_gradient_needs_its_shards_joined(mesh):
+    grad = jk.RowSparse([1, 1, 1, 1], np.ones(4), 3)
+    with pytest.raises(ValueError, match="shards may share ids"):
+        sharded(functools.partial(jk.global_norm, axis_name="i"), mesh, P("i"), P())(grad)
+
+    def joined(grad):
+        return jk.global_norm(jax.lax.all_gather(grad, "i", tiled=True))[None]
+
+    assert sharded(joined, mesh, P("i"), P("i"))(grad).tolist() == [4, 4]

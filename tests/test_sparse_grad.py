@@ -260,3 +260,28 @@ def test_a_module_that_changes_itself_raises_rather_than_lose_the_change():
         function(model)
     model.eval()
     assert_close(function(model)[0], jnp.sin(model(IDS)).sum())
+
+
+def test_padding_holds_zeros_even_where_its_gradient_is_infinite():
+    function = jk.sparse_value_and_grad(
+        lambda t: jnp.sqrt(t[IDS[0] // 4]).sum(), True, padding_id=0
+    )
+    assert function(jnp.array([0.0, 1, 4]))[1].values.tolist() == [0.5, 0, 0.5]
+
+
+def test_a_table_of_one_row():
+    layer = flax.linen.Embed(1, 3)
+    params = layer.init(jax.random.key(0), IDS)
+    check_model(lambda p: jnp.sin(layer.apply(p, 0 * IDS)).sum(), params, True)
+
+
+def test_stacked_tables_raise_rather_than_outgrow_the_dense_gradient():
+    function = jk.sparse_value_and_grad(lambda t: t[np.arange(3)[None], IDS].sum(), True)
+    with pytest.raises(ValueError, match="end to end"):
+        function(jnp.stack([TABLE] * 3))
+
+
+def test_a_model_that_holds_more_than_parameters():
+    model = eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0))
+    with pytest.raises(TypeError, match=r"params.activation.*eqx.partition"):
+        jk.sparse_value_and_grad(lambda m: m(jnp.ones(2)).sum(), True)(model)

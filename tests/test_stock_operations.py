@@ -1,5 +1,6 @@
 """Code that knows nothing of RowSparse must give the dense result, or raise."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -137,3 +138,11 @@ def test_it_works_or_it_raises(name):
 
 def test_ids_overwritten_under_jit_give_nan():
     assert not jax.jit(lambda g: jk.all_finite(jax.tree.map(jnp.ones_like, g)))(SPARSE)
+
+
+def test_code_that_passes_over_the_ids_is_right_after_a_merge():
+    grad = jk.RowSparse([1, 1, 2, 2, -1], [np.nan, 2, 3, 1, 9], 3).merge()
+    tx = optax.zero_nans()
+    scrubbed, _ = tx.update(grad, tx.init(jnp.zeros(3)))
+    assert scrubbed.to_dense().tolist() == [0, 0, 4]
+    assert optax.tree.norm(eqx.filter(scrubbed, eqx.is_inexact_array)) == 4

@@ -28,6 +28,13 @@ def global_norm(tree: Any, *, axis_name: AxisName = None) -> jax.Array:
     >>> float(jk.global_norm([jnp.float16(300), jnp.float16(400)]))
     500.0
     """
+    for path, leaf in jax.tree.leaves_with_path(tree, is_sparse):
+        if is_sparse(leaf) and split_axes(axis_name, leaf.values):
+            raise ValueError(
+                f"The RowSparse at tree{jax.tree_util.keystr(path)} is split over {axis_name!r}, "
+                "and shards may share ids, so their norms do not add. Join the shards first with "
+                "lax.all_gather(grad, axis_name, tiled=True), and leave out axis_name."
+            )
     leaves = [nonzero_part(leaf) for leaf in jax.tree.leaves(tree, is_sparse)]
     dtype = real_dtype(compute_dtype(*(leaf.dtype for leaf in leaves)))
     # A second sum, shrunk by a power of two, serves when the first overflows.

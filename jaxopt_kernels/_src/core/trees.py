@@ -9,8 +9,10 @@ from jax.tree_util import keystr
 from jaxopt_kernels._src.core import precision
 from jaxopt_kernels._src.row_sparse import is_sparse
 
+_LEAVE_OUT = "Cast it or, if it is not trained, leave it out: make it None, or use optax.masked."
 
-def float_leaf(name: str, path: Any, leaf: Any) -> jax.Array:
+
+def float_leaf(name: str, path: Any, leaf: Any, fix: str = _LEAVE_OUT) -> jax.Array:
     """The leaf as an array that an optimizer can step."""
     dtype = getattr(leaf, "dtype", type(leaf))
     if dtype in (float, complex) or (hasattr(leaf, "dtype") and _is_steppable(dtype)):
@@ -20,8 +22,7 @@ def float_leaf(name: str, path: Any, leaf: Any) -> jax.Array:
         return array.astype(array.dtype) if array.weak_type else array
     raise TypeError(
         f"{name}{keystr(path)} must be float16, bfloat16, float32, float64 or complex, got "
-        f"{getattr(dtype, '__name__', dtype)}. Cast it or, if it is not trained, leave it out: "
-        "replace it by None, or use optax.masked."
+        f"{getattr(dtype, '__name__', dtype)}. {fix}"
     )
 
 
@@ -34,7 +35,9 @@ class ParamTree:
 
     def __init__(self, params: Any, *, allow_frozen: bool = False) -> None:
         """With `allow_frozen`, dense leaves of any dtype pass: an inner mask may leave them out."""
-        self._as_array = (lambda _, __, leaf: jnp.asarray(leaf)) if allow_frozen else float_leaf
+        self._as_array: Any = (
+            (lambda _, __, leaf: jnp.asarray(leaf)) if allow_frozen else float_leaf
+        )
         self.structure: Any
         keyed, self.structure = jax.tree.flatten_with_path(params)
         self.paths = [path for path, _ in keyed]

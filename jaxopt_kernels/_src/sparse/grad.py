@@ -11,8 +11,14 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import keystr
 
 from jaxopt_kernels._src.core.masks import Mask, check_mask, resolve_mask
+from jaxopt_kernels._src.core.trees import float_leaf
 from jaxopt_kernels._src.row_sparse import RowSparse
-from jaxopt_kernels._src.sparse.interpreter import Dense, Interpreter
+from jaxopt_kernels._src.sparse.interpreter import Dense, Interpreter, Sum
+
+_SPLIT_THE_MODEL = (
+    "Pass only the parameters as the first argument, and return new state through has_aux. Split a "
+    "model with nnx.split(model, nnx.Param, ...) or eqx.partition, and put it together in the loss."
+)
 
 
 def sparse_value_and_grad(
@@ -22,6 +28,7 @@ def sparse_value_and_grad(
 
     `fun` may use a marked table only by looking up rows: indexing, slicing, `jnp.take`, or a
     library's embedding layer. Any other use that has a gradient raises, and names its line.
+    `fun` is traced, as under `jax.jit`.
 
     Args:
         fun: A function of the params, and of any further arguments, that returns a scalar.
@@ -42,6 +49,8 @@ def sparse_value_and_grad(
     @functools.wraps(fun)
     def value_and_grad(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         keyed, structure = jax.tree.flatten_with_path(params)
+        for path, leaf in keyed:
+            float_leaf("params", path, leaf, _SPLIT_THE_MODEL)
         tables = _tables(params, sparse_mask, padding_id)
         loss = functools.partial(_call_without_mutation, fun, args, kwargs)
         dense, shapes = jax.make_jaxpr(
@@ -55,6 +64,9 @@ def sparse_value_and_grad(
             grads = results[first:]
             for i, padding in tables.items():
                 account = accounts[first + i]
+                if isinstance(account, Dense) and len(leaves[i]) == 1:
+                    # Look-ups of a single row are traced as broadcasts.
+                    account = Sum((RowSparse([0], grads[i], 1),))
                 if isinstance(account, Dense):
                     raise ValueError(_dense_use(keystr(keyed[i][0]), account))
                 grads[i] = _without_row(account.gathered(leaves[i]), padding)
@@ -110,9 +122,10 @@ def _tables(params: Any, sparse_mask: Mask, padding_id: Any) -> dict[int, int | 
 
 
 def _without_row(grad: RowSparse, row: int | None) -> RowSparse:
-    if row is None:
-        return grad
-    return RowSparse(jnp.where(grad.ids == row, -1, grad.ids), grad.values, grad.num_rows)
+    """Padding gets zeros too: optax's finite checks look at every value."""
+    ids = grad.ids if row is None else jnp.where(grad.ids == row, -1, grad.ids)
+    listed = jnp.expand_dims((ids >= 0) & (ids < grad.num_rows), range(1, grad.values.ndim))
+    return RowSparse(ids, jnp.where(listed, grad.values, 0), grad.num_rows)
 
 
 def _call_without_mutation(fun: Callable[..., Any], args: Any, kwargs: Any, params: Any) -> Any:
@@ -124,8 +137,7 @@ def _call_without_mutation(fun: Callable[..., Any], args: Any, kwargs: Any, para
         if before.get(path) is not leaf:
             raise ValueError(
                 f"The loss changed {keystr(path[1:])} in its first argument, and that change would "
-                "be lost. Pass only the parameters there, and return new state through has_aux. "
-                "With flax.nnx, use nnx.split(model, nnx.Param, ...), and nnx.merge in the loss."
+                f"be lost. {_SPLIT_THE_MODEL}"
             )
     return result
 
@@ -134,8 +146,10 @@ def _dense_use(path: str, use: Dense) -> str:
     return (
         f"params{path} is marked in sparse_mask, but the loss uses it other than by looking up "
         f"rows, so its gradient is dense ({use.operation}), at {use.line or 'an unknown line'}\n"
-        "For tied output weights, take it out of sparse_mask or untie them. For a penalty, apply "
-        "it to the rows that were looked up, or use the optimizer's weight_decay. To scale or "
-        "reshape the table, or to use it in a cond under vmap, look the rows up first. Or gather "
-        "the rows yourself, differentiate by them, and build a RowSparse."
+        "- Tied output weights: untie them, or take the table out of sparse_mask.\n"
+        "- A penalty: apply it to the rows that were looked up, or use weight_decay.\n"
+        "- Scaling, reshaping, or a cond under vmap: look the rows up first.\n"
+        "- A slice of every row: write table[jnp.arange(n)].\n"
+        "- Tables stacked on axis 0: store them end to end, and offset the ids.\n"
+        "Or gather the rows yourself, differentiate by them, and build a RowSparse."
     )

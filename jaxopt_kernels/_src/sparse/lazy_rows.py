@@ -24,8 +24,9 @@ def lazy_rows(tx: optax.GradientTransformation) -> optax.GradientTransformationE
     the update of a table is a `RowSparse`. `skip_update` works for every `tx`.
 
     The blocks end in rows of zeros, so `tx` must work by element, by row or by sums, as this
-    library's optimizers, Adam, Adagrad and global-norm clipping do. One that takes means, or looks
-    at a leaf's size, gives wrong numbers, and that cannot be detected.
+    library's optimizers, Adam, Adagrad and global-norm clipping do. One that takes means, looks at a
+    leaf's size, or sums after making zero rows nonzero gives wrong numbers, which cannot be
+    detected.
 
     >>> import jax.numpy as jnp, optax, jaxopt_kernels as jk
     >>> tx, table = jk.lazy_rows(optax.sgd(0.5, momentum=0.9)), jnp.zeros(3)

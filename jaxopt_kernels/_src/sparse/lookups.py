@@ -13,6 +13,10 @@ from jax import lax
 
 from jaxopt_kernels._src.row_sparse import RowSparse
 
+# A look-up of part of a row costs the whole row. Beyond this factor and the table's own size, the
+# dense gradient is the better one.
+_MAX_WASTE = 16
+
 
 def scattered_rows(
     shape: tuple[int, ...], indices: jax.Array, updates: jax.Array, params: dict[str, Any]
@@ -37,6 +41,9 @@ def scattered_rows(
         return RowSparse(jnp.where(inside, starts, -1), updates, shape[0])
     # The same scatter, into a block where each index has rows of its own.
     count = math.prod(starts.shape)
+    mostly_zeros = count * height * math.prod(shape[1:]) > _MAX_WASTE * updates.size
+    if mostly_zeros and count * height > shape[0]:
+        return None
     own = height * lax.iota(jnp.int32, count).reshape(starts.shape)
     block = lax.scatter_add(
         jnp.zeros((count * height, *shape[1:]), updates.dtype),

@@ -9,7 +9,7 @@ from jax.tree_util import keystr
 
 from jaxopt_kernels._src.core.trees import ParamTree
 
-_KEEP_DENSE = "Give the tables an optimizer of their own with optax.partition, around lazy_rows."
+_KEEP_DENSE = "Use optax.partition to give the tables another optimizer, and wrap only that one."
 _REFUSED = {
     optax.MultiStepsState: (
         "optax.MultiSteps: it would apply only the rows of the last micro-batch. "
