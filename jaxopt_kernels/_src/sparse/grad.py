@@ -66,7 +66,7 @@ def sparse_value_and_grad(
                 account = accounts[first + i]
                 if isinstance(account, Dense) and len(leaves[i]) == 1:
                     # Look-ups of a single row are traced as broadcasts.
-                    account = Sum((RowSparse([0], grads[i], 1),))
+                    account = Sum((RowSparse(np.arange(1), grads[i], 1),))
                 if isinstance(account, Dense):
                     raise ValueError(_dense_use(keystr(keyed[i][0]), account))
                 grads[i] = _without_row(account.gathered(leaves[i]), padding)

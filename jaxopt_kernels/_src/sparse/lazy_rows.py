@@ -24,8 +24,8 @@ def lazy_rows(tx: optax.GradientTransformation) -> optax.GradientTransformationE
     the update of a table is a `RowSparse`. `skip_update` works for every `tx`.
 
     The blocks end in rows of zeros, so `tx` must work by element, by row or by sums, as this
-    library's optimizers, Adam, Adagrad and global-norm clipping do. One that takes means, looks at a
-    leaf's size, or sums after making zero rows nonzero gives wrong numbers, which cannot be
+    library's optimizers, Adam, Adagrad and global-norm clipping do. One that takes means, looks at
+    a leaf's size, or sums after making zero rows nonzero gives wrong numbers. That cannot be
     detected.
 
     >>> import jax.numpy as jnp, optax, jaxopt_kernels as jk
