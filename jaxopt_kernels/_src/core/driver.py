@@ -14,7 +14,13 @@ from jaxopt_kernels._src.core.arguments import NON_NEGATIVE, Scalar, as_dtype
 from jaxopt_kernels._src.core.collectives import AxisName
 from jaxopt_kernels._src.core.masks import Mask, check_mask, resolve_mask
 from jaxopt_kernels._src.core.rule import Leaf, Move, Rule, Slot, Step
-from jaxopt_kernels._src.core.skipping import Skip, advance_counters, should_skip, unless_skipped
+from jaxopt_kernels._src.core.skipping import (
+    Skip,
+    advance_counters,
+    should_skip,
+    unless_skipped,
+    update_unless_skipped,
+)
 from jaxopt_kernels._src.core.trees import ParamTree
 from jaxopt_kernels._src.native import dispatch
 from jaxopt_kernels._src.row_sparse import is_sparse, merged
@@ -214,10 +220,9 @@ def _full_like(param: jax.Array, dtype: Any, value: Scalar) -> jax.Array:
 def _as_update(
     param: jax.Array, change: jax.Array, master: jax.Array | None, skip: Skip
 ) -> jax.Array:
-    update = change if master is None else precision.update_towards(master, param)
-    # Selected before the cast, since a bfloat16 constant loses the sign of its zero under jit.
-    update = unless_skipped(skip, update, precision.negative_zero(update.dtype))
-    return update.astype(param.dtype) if master is None else update
+    if master is None:
+        return update_unless_skipped(skip, change.astype(param.dtype))
+    return update_unless_skipped(skip, precision.update_towards(master, param))
 
 
 def _as_param(

@@ -39,6 +39,14 @@ def check_mask(name: str, mask: Mask) -> None:
             )
 
 
+def per_leaf(prefix: Any, params: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    """The value that a prefix of `params` gives to each of its leaves."""
+    structure: Any
+    values, structure = jax.tree.flatten(prefix, is_leaf)
+    subtrees = structure.flatten_up_to(params)
+    return [x for x, below in zip(values, subtrees, strict=True) for _ in jax.tree.leaves(below)]
+
+
 def resolve_mask(name: str, mask: Mask, params: Any, default: bool) -> list[bool]:
     """One boolean for each leaf of `params`."""
     if mask is None:
@@ -47,14 +55,11 @@ def resolve_mask(name: str, mask: Mask, params: Any, default: bool) -> list[bool
         mask = mask(params)
         check_mask(name, mask)
     try:
-        full = jax.tree.map(
-            lambda on, below: [bool(on)] * len(jax.tree.leaves(below)), mask, params
-        )
+        return [bool(on) for on in per_leaf(mask, params)]
     except ValueError as error:
         raise ValueError(
             f"{name} must have the structure of params, or of a prefix of it: {error}"
         ) from None
-    return jax.tree.leaves(full)
 
 
 def _refuse_step_count(name: str, mask: Callable[[Any], Any], params: Any) -> Any:

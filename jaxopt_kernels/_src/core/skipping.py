@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_kernels._src.core.collectives import AxisName, any_shard, sharded_like
+from jaxopt_kernels._src.core.precision import compute_dtype, negative_zero
 from jaxopt_kernels._src.row_sparse import is_sparse, nonzero_part
 
 # A boolean scalar, or None when the step is known to be applied.
@@ -45,6 +46,15 @@ def should_skip(skip_update: Any, checked_grads: Any, axis_name: AxisName) -> Sk
 
 def unless_skipped(skip: Skip, applied: jax.Array, skipped: Any) -> jax.Array:
     return applied if skip is None else jnp.where(skip, sharded_like(skipped, applied), applied)
+
+
+def update_unless_skipped(skip: Skip, update: jax.Array) -> jax.Array:
+    """The update, or -0.0 if the step is skipped."""
+    if skip is None:
+        return update
+    # Selected in 32 bits, since a bfloat16 constant loses the sign of its zero under jit.
+    wide = compute_dtype(update.dtype)
+    return unless_skipped(skip, update.astype(wide), negative_zero(wide)).astype(update.dtype)
 
 
 def advance_counters(skip: Skip, state: Any) -> dict[str, jax.Array]:

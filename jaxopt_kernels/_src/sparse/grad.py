@@ -10,7 +10,7 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.core.masks import Mask, check_mask, resolve_mask
+from jaxopt_kernels._src.core.masks import Mask, check_mask, per_leaf, resolve_mask
 from jaxopt_kernels._src.core.trees import float_leaf
 from jaxopt_kernels._src.row_sparse import RowSparse
 from jaxopt_kernels._src.sparse.interpreter import Dense, Interpreter, Sum
@@ -91,14 +91,8 @@ def _tables(params: Any, sparse_mask: Mask, padding_id: Any) -> dict[int, int | 
     marks = resolve_mask("sparse_mask", sparse_mask, params, False)
     if not any(marks):
         raise ValueError("sparse_mask marks no leaf of params. Make it True at each table.")
-    paddings: list[Any] = []
     try:
-        jax.tree.map(
-            lambda row, below: paddings.extend([row] * len(jax.tree.leaves(below))),
-            padding_id,
-            params,
-            is_leaf=lambda row: row is None,
-        )
+        paddings = per_leaf(padding_id, params, is_leaf=lambda row: row is None)
     except ValueError as error:
         raise ValueError(
             f"padding_id must be an int, or have the structure of a prefix of params: {error}"

@@ -9,8 +9,13 @@ import optax
 from jaxopt_kernels._src import rows
 from jaxopt_kernels._src.core.driver import own_optimizer
 from jaxopt_kernels._src.core.masters import is_own_state
-from jaxopt_kernels._src.core.precision import compute_dtype, negative_zero
-from jaxopt_kernels._src.core.skipping import Skip, should_skip, unless_skipped
+from jaxopt_kernels._src.core.precision import compute_dtype
+from jaxopt_kernels._src.core.skipping import (
+    Skip,
+    should_skip,
+    unless_skipped,
+    update_unless_skipped,
+)
 from jaxopt_kernels._src.core.trees import ParamTree
 from jaxopt_kernels._src.row_sparse import RowSparse, is_sparse, merged
 from jaxopt_kernels._src.sparse.state_layout import check_supported, owners_of_state
@@ -36,8 +41,6 @@ def lazy_rows(tx: optax.GradientTransformation) -> optax.GradientTransformationE
     >>> table.tolist()
     [-0.5, -0.5, 0.0]
     """
-    if isinstance(tx, optax.MultiSteps):
-        tx = optax.GradientTransformationExtraArgs(tx.init, tx.update)  # Refused by its state.
     inner = optax.with_extra_args_support(tx)
     ours = own_optimizer(tx)
     backend = ours.backend if ours else "auto"
@@ -97,10 +100,5 @@ def _undo_if_skipped(skip: Skip, moves: Any, new_state: Any, old_state: Any) -> 
         # Our optimizers have skipped by themselves, and counted it.
         return new if is_own_state(new) else unless_skipped(skip, new, old)
 
-    def cancel(move: jax.Array) -> jax.Array:
-        wide = compute_dtype(move.dtype)
-        return unless_skipped(skip, move.astype(wide), negative_zero(wide)).astype(move.dtype)
-
-    return jax.tree.map(cancel, moves), jax.tree.map(
-        hold, new_state, old_state, is_leaf=is_own_state
-    )
+    moves = jax.tree.map(lambda move: update_unless_skipped(skip, move), moves)
+    return moves, jax.tree.map(hold, new_state, old_state, is_leaf=is_own_state)
