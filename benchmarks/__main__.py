@@ -1,28 +1,61 @@
-"""Runs the benchmarks. A run of all of them rewrites the tables in docs/performance.md."""
+"""Runs the benchmarks. A run of all of them rewrites benchmarks/results and the manual's page."""
 
 import argparse
+import itertools
 
-from benchmarks import layers, optimizers, report, sparse
-from benchmarks.harness import measure
+from benchmarks import (
+    compilation,
+    gpu,
+    layers,
+    machine,
+    optimizers,
+    publish,
+    pytorch,
+    report,
+    resnet,
+    sparse,
+)
+from benchmarks.harness import Workload, measure
+from benchmarks.results import Run
+
+
+def _workloads() -> list[Workload]:
+    dense = [w for module in (optimizers, layers, resnet) for w in module.workloads()]
+    if not machine.ON_CPU:
+        dense = list(map(gpu.retarget, dense))
+    return [*dense, *sparse.workloads(), *compilation.workloads()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", default="", help="run the workloads whose name contains this")
-    parser.add_argument("--rounds", type=int, default=41, help="timed steps for each contender")
+    parser.add_argument("--only", default="", help="print the workloads whose name contains this")
+    parser.add_argument("--rounds", type=int, help="samples of each row; by default, what fits")
+    parser.add_argument("--render", choices=["cpu", "gpu"], help="publish saved results again")
     options = parser.parse_args()
-    workloads = [w for module in (optimizers, sparse, layers) for w in module.workloads()]
-    chosen = [w for w in workloads if options.only.lower() in w.name.lower()]
+    if options.render:
+        return publish.render(options.render)
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    workloads = _workloads()
+    chosen = [w for w in workloads if options.only.lower() in w.title.lower()]
     if not chosen:
-        parser.error(f"--only must be part of one of: {'; '.join(w.name for w in workloads)}")
+        parser.error("\n  ".join(["--only must be part of one of:", *(w.title for w in workloads)]))
 
-    sections = [report.heading(options.rounds)]
-    print(sections[0], flush=True)
-    for workload in chosen:
-        sections.append(report.table(measure(workload, options.rounds)))
-        print(sections[-1], flush=True)
+    run = Run(
+        device=machine.DEVICE,
+        hardware=machine.hardware(),
+        versions=machine.versions(),
+        notes=pytorch.NOTES,
+        results=[],
+    )
+    print(report.heading(run), flush=True)
+    for _, cases in itertools.groupby(chosen, lambda workload: workload.name):
+        results = [measure(workload, options.rounds) for workload in cases]
+        print(*report.tables(results), flush=True)
+        run["results"] += results
     if not options.only:
-        report.publish("\n".join(sections))
+        publish.save(run)
+        publish.render(machine.DEVICE)
 
 
 if __name__ == "__main__":

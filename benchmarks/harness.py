@@ -1,15 +1,19 @@
 """Times the contenders of one workload in turn, beside a probe of memory bandwidth."""
 
+import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-CHECKED_STEPS = 3
-_PROBE_ELEMENTS = 2**26
+from benchmarks.machine import ON_CPU
+from benchmarks.results import Result, Row, title
+from benchmarks.targets import Target
+
+MIN_ROUNDS, MAX_ROUNDS, BUDGET_SECONDS = 9, 41, 6.0
 # Both runtimes spin for a while after their work, and would slow the next contender.
 _SETTLE_SECONDS = 0.03
 
@@ -18,39 +22,39 @@ class Runner(NamedTuple):
     """A step that blocks until done, and the arrays on which contenders must agree."""
 
     step: Callable[[], None]
-    outcome: Callable[[], list[np.ndarray]]
+    outcome: Callable[[], list[np.ndarray]] = list
     compile_seconds: float | None = None
     temporary_bytes: int | None = None
 
 
 class Contender(NamedTuple):
     name: str
-    build: Callable[[], Runner]
-    target: float | None = None  # The speed to reach, as a multiple of the first contender's.
+    build: Callable[[], Runner]  # Arrays are made here, so that they go when the workload ends.
+    targets: Sequence[Target] = ()
     computes: str | None = "the same"  # Contenders with one label must agree; None has no peer.
 
 
 class Workload(NamedTuple):
-    """The first contender is the baseline. `floor_bytes` must be read or written in any case."""
+    """The first contender is the baseline. Consecutive cases of one name share a table."""
 
     name: str
-    floor_bytes: int | None
+    floor_bytes: int | None  # What must be read or written in any case.
     contenders: list[Contender]
+    case: str = ""
+    compact: bool = False  # One line for the case. Only the last contender may have targets.
+    mean_targets: Sequence[Target] = ()  # For that contender's geometric mean over the cases.
     tolerance: float = 1e-3
+    checked_steps: int = 3
+    calls: int = 1  # Steps in one sample.
+    cold: bool = False  # Time one step, with JAX's caches empty.
+
+    @property
+    def title(self) -> str:
+        return title(self.name, self.case)
 
 
-class Timing(NamedTuple):
-    contender: Contender
-    quartiles: np.ndarray
-    compile_seconds: float | None
-    temporary_bytes: int | None
-
-
-class Result(NamedTuple):
-    name: str
-    floor_bytes: int | None
-    bytes_per_second: float
-    timings: list[Timing]
+def jitted(function: Callable[..., Any]) -> Any:
+    return jax.jit(function, donate_argnums=0, keep_unused=True)
 
 
 def jax_runner(
@@ -58,8 +62,7 @@ def jax_runner(
 ) -> Runner:
     """Repeats `carry = function(carry, *fixed)`, compiled, with the carry donated."""
     start = time.perf_counter()
-    jitted = jax.jit(function, donate_argnums=0, keep_unused=True)
-    compiled = jitted.lower(carry, *fixed).compile()
+    compiled = jitted(function).lower(carry, *fixed).compile()
     seconds = time.perf_counter() - start
 
     def step() -> None:
@@ -67,45 +70,94 @@ def jax_runner(
         carry = jax.block_until_ready(compiled(carry, *fixed))
 
     def arrays() -> list[np.ndarray]:
-        return [np.array(x) for x in jax.tree.leaves(outcome(carry))]
+        return [np.array(x, np.float32) for x in jax.tree.leaves(outcome(carry))]
 
-    memory: Any = compiled.memory_analysis()
-    return Runner(step, arrays, seconds, memory.temp_size_in_bytes)
+    return Runner(step, arrays, seconds, compiled.memory_analysis().temp_size_in_bytes)
 
 
-def _check_agreement(workload: Workload, runners: list[Runner]) -> None:
+def _probe() -> tuple[Runner, int]:
+    """An addition in place, or on a GPU a copy, with the bytes that it moves."""
+    size = 2**26 if ON_CPU else 2**28
+    function, passes = (jnp.add, 3) if ON_CPU else (lambda _, x: jnp.copy(x), 2)
+    return jax_runner(function, jnp.ones(size), jnp.ones(size), outcome=np.sum), 4 * size * passes
+
+
+def _largest_gap(workload: Workload, runners: list[Runner]) -> float | None:
+    """Warms the contenders up, and raises unless they agree."""
     first: dict[str, tuple[str, list[np.ndarray]]] = {}
+    gaps = []
     for contender, runner in zip(workload.contenders, runners, strict=True):
-        for _ in range(CHECKED_STEPS):
+        for _ in range(workload.checked_steps):
             runner.step()
         if contender.computes is None:
             continue
-        outcome = runner.outcome()
-        peer, expected = first.setdefault(contender.computes, (contender.name, outcome))
-        for ours, theirs in zip(outcome, expected, strict=True):
-            error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-            if not error <= workload.tolerance:
+        if contender.computes not in first:
+            first[contender.computes] = contender.name, runner.outcome()
+            continue
+        peer, expected = first[contender.computes]
+        for ours, theirs in zip(runner.outcome(), expected, strict=True):
+            gaps.append(float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)))
+            if not gaps[-1] <= workload.tolerance:
                 raise AssertionError(
-                    f"{workload.name}: {contender.name} is {error:.1e} away from "
+                    f"{workload.title}: {contender.name} is {gaps[-1]:.1e} away from "
                     f"{peer}, so they do not compute the same thing."
                 )
+    return max(gaps, default=None)
 
 
-def measure(workload: Workload, rounds: int) -> Result:
+def _sample(runner: Runner, workload: Workload) -> float:
+    time.sleep(_SETTLE_SECONDS)
+    if workload.cold:
+        jax.clear_caches()
+    else:
+        runner.step()  # Wakes this contender's threads.
+    start = time.perf_counter()
+    for _ in range(workload.calls):
+        runner.step()
+    return (time.perf_counter() - start) / workload.calls
+
+
+def _rounds(workload: Workload, runners: list[Runner], rounds: int | None) -> np.ndarray:
+    """Seconds, by round and runner."""
+    rounds = 1 if workload.cold else rounds
+    fewest, most = (rounds, rounds) if rounds else (MIN_ROUNDS, MAX_ROUNDS)
+    samples: list[list[float]] = []
+    deadline = time.perf_counter() + BUDGET_SECONDS
+    while len(samples) < (fewest if time.perf_counter() > deadline else most):
+        samples.append([_sample(runner, workload) for runner in runners])
+    return np.array(samples)
+
+
+def measure(workload: Workload, rounds: int | None = None) -> Result:
+    """Without `rounds`, takes as many as fit in the time budget."""
+    gc.collect()  # Cycles may still hold the last workload's arrays.
     runners = [contender.build() for contender in workload.contenders]
-    _check_agreement(workload, runners)
-    probe = jax_runner(jnp.add, *(jnp.ones(_PROBE_ELEMENTS) for _ in range(2)), outcome=np.sum)
-    samples: list[list[float]] = [[] for _ in range(len(runners) + 1)]
-    for _ in range(rounds):
-        for runner, times in zip([*runners, probe], samples, strict=True):
-            time.sleep(_SETTLE_SECONDS)
-            runner.step()  # Wakes this contender's threads.
-            start = time.perf_counter()
-            runner.step()
-            times.append(time.perf_counter() - start)
-    timings = [
-        Timing(who, np.percentile(times, [25, 50, 75]), run.compile_seconds, run.temporary_bytes)
-        for who, run, times in zip(workload.contenders, runners, samples, strict=False)
+    gap = None if workload.cold else _largest_gap(workload, runners)
+    if workload.floor_bytes:
+        probe, probe_bytes = _probe()
+        samples = _rounds(workload, [*runners, probe], rounds)
+        floor = float(np.median(samples[:, -1])) * workload.floor_bytes / probe_bytes
+    else:
+        samples, floor = _rounds(workload, runners, rounds), None
+    rows = [
+        Row(
+            name=contender.name,
+            quartiles=[float(f"{t:.4g}") for t in np.percentile(times, [25, 50, 75])],
+            targets=contender.targets,
+            has_floor=bool(floor) and contender.computes == workload.contenders[0].computes,
+            compile_seconds=runner.compile_seconds,
+            temporary_bytes=runner.temporary_bytes,
+        )
+        for contender, runner, times in zip(workload.contenders, runners, samples.T, strict=False)
     ]
-    bandwidth = 12 * _PROBE_ELEMENTS / float(np.median(samples[-1]))
-    return Result(workload.name, workload.floor_bytes, bandwidth, timings)
+    return Result(
+        name=workload.name,
+        case=workload.case,
+        compact=workload.compact,
+        mean_targets=workload.mean_targets,
+        rounds=len(samples),
+        floor_bytes=workload.floor_bytes,
+        floor_seconds=floor,
+        gap=gap,
+        rows=rows,
+    )

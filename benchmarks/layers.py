@@ -1,6 +1,8 @@
-"""Batch norm and smooth L1, each with its gradient."""
+"""Batch norm and smooth L1."""
 
-from collections.abc import Callable, Iterator
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import flax.linen
@@ -8,90 +10,139 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import torch
 
 import jaxopt_kernels as jk
 from benchmarks import pytorch
 from benchmarks.harness import Contender, Runner, Workload, jax_runner
+from benchmarks.machine import AUTO
+from benchmarks.pytorch import torch
+from benchmarks.targets import PEERS, Target
+
+# Shapes, with their channel axis.
+_BATCHES = [
+    ((32, 56, 56, 64), -1),
+    ((32, 64, 56, 56), 1),
+    ((32, 14, 14, 1024), -1),
+    ((32, 1024, 14, 14), 1),
+    ((4096, 1024), -1),
+]
 
 
-def _jax(name: str, function: Callable[..., Any], *inputs: np.ndarray) -> Contender:
+def _jax(
+    name: str, function: Callable[..., Any], inputs: Callable[[], Any], *targets: Target
+) -> Contender:
+    """`function` returns the arrays to compare, and any others that a user would need."""
+
     def build() -> Runner:
-        args = jax.tree.map(jnp.array, inputs)
+        args = jax.tree.map(jnp.array, inputs())
         # The last results are donated, so that the new ones need no fresh pages.
         results = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
-        return jax_runner(lambda _, *a: function(*a), results, *args, outcome=lambda out: out)
+        return jax_runner(lambda _, *a: function(*a), results, *args, outcome=lambda out: out[0])
 
-    return Contender(name, build)
+    return Contender(name, build, targets)
 
 
-def _batch_norm(shape: tuple[int, ...]) -> Workload:
-    rng = np.random.default_rng(0)
-    x, dy = rng.standard_normal((2, *shape), np.float32)
-    scale, bias = rng.standard_normal((2, shape[-1]), np.float32)
-    running = jk.batch_norm_init(shape[-1])
+@functools.lru_cache(maxsize=1)
+def _normal_pair(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    return tuple(np.random.default_rng(0).standard_normal((2, *shape), np.float32))
 
-    def with_flax(x: Any, scale: Any, bias: Any) -> Any:
-        variables = {"params": {"scale": scale, "bias": bias}, "batch_stats": running._asdict()}
-        layer = flax.linen.BatchNorm(use_running_average=False, momentum=0.9)
-        y, new = layer.apply(variables, x, mutable="batch_stats")
-        return y, new["batch_stats"]["var"]
 
-    def with_ours(*args: Any) -> Any:
-        y, stats = jk.batch_norm(args[0], args[1], args[2], running, training=True)
-        return y, stats.var
+def _batch_norm(
+    mode: str,
+    shape: tuple[int, ...],
+    axis: int,
+    *,
+    training: bool = True,
+    dtype: str = "float32",
+    mean_targets: Sequence[Target] = (),
+) -> Workload:
+    def inputs(dtype: str = dtype) -> Any:
+        x, dy = (a.astype(jnp.dtype(dtype)) for a in _normal_pair(shape))
+        per_channel = np.random.default_rng(1).uniform(0.5, 1.5, (4, shape[axis]))
+        scale, bias, mean, var = per_channel.astype(np.float32)
+        return dy, jk.BatchNormStats(mean, var), x, scale, bias
 
-    def both_ways(name: str, forward: Callable[..., Any]) -> Contender:
-        def function(dy: Any, *args: Any) -> Any:
-            y, pull_back, var = jax.vjp(forward, *args, has_aux=True)
-            return y, *pull_back(dy), var
+    def with_flax(stats: Any, x: Any, scale: Any, bias: Any) -> Any:
+        variables = {"params": {"scale": scale, "bias": bias}, "batch_stats": stats._asdict()}
+        layer = flax.linen.BatchNorm(not training, axis, momentum=0.9, dtype=x.dtype)
+        return layer.apply(variables, x, mutable="batch_stats")
 
-        return _jax(name, function, dy, x, scale, bias)
+    def with_ours(backend: str, stats: Any, x: Any, scale: Any, bias: Any) -> Any:
+        return jk.batch_norm(x, scale, bias, stats, training=training, axis=axis, backend=backend)
+
+    def in_jax(name: str, forward: Callable[..., Any], *targets: Target) -> Contender:
+        def function(dy: Any, stats: Any, *args: Any) -> Any:
+            if not training:
+                return forward(stats, *args)[0], ()
+            y, pull_back, stats = jax.vjp(functools.partial(forward, stats), *args, has_aux=True)
+            return (y, *pull_back(dy)), stats
+
+        return _jax(name, function, inputs, *targets)
 
     def with_torch() -> Runner:
-        leaves = [pytorch.tensor(a, requires_grad=True) for a in (x, scale, bias)]
-        upstream = pytorch.tensor(dy)
+        dy, stats, x, *affine = jax.tree.map(pytorch.tensor, inputs("float32"))
+        # Moving the axis of an NHWC array gives a view in PyTorch's channels_last format.
+        dy, x = (a.to(getattr(torch, dtype)).movedim(axis, 1) for a in (dy, x))
+        leaves = [a.requires_grad_(training) for a in (x, *affine)]
 
         def step() -> list[Any]:
-            mean, var = (pytorch.tensor(np.asarray(a)) for a in running)
-            channels_last = leaves[0].movedim(-1, 1)
-            y = torch.nn.functional.batch_norm(channels_last, mean, var, *leaves[1:], training=True)
-            y = y.movedim(1, -1)
-            return [y, *torch.autograd.grad(y, leaves, upstream), var]
+            y = torch.nn.functional.batch_norm(x, *stats, *affine, training=training)
+            return [y, *torch.autograd.grad(y, leaves, dy)] if training else [y]
 
-        return pytorch.runner(step, list)
+        return pytorch.runner(
+            step if training else torch.inference_mode()(step),
+            lambda out: [a.movedim(1, axis) if a.ndim > 1 else a for a in out],
+        )
 
+    ours = functools.partial(with_ours, AUTO if training else "auto")
     contenders = [
-        both_ways("flax BatchNorm", with_flax),
-        *pytorch.contenders("PyTorch batch_norm", with_torch),
-        both_ways("jk.batch_norm", with_ours),
+        in_jax("flax", with_flax),
+        *pytorch.contenders("PyTorch", with_torch),
+        in_jax('jk.batch_norm, "xla"', functools.partial(with_ours, "xla")),
+        in_jax("jk.batch_norm", ours, Target(1, PEERS)),
     ]
-    name = f"Batch norm, forward and backward, {'x'.join(map(str, shape))}"
-    return Workload(name, 32 * x.size, contenders)
+    # Training reads x twice and writes y, then reads x and dy twice and writes dx.
+    floor_bytes = (8 if training else 2) * jnp.dtype(dtype).itemsize * math.prod(shape)
+    layout = "" if len(shape) == 2 else " NCHW" if axis == 1 else " NHWC"
+    return Workload(
+        f"Batch norm, {mode}",
+        floor_bytes,
+        contenders,
+        "x".join(map(str, shape)) + layout,
+        compact=True,
+        mean_targets=mean_targets,
+        tolerance=1e-3 if dtype == "float32" else 2e-2,
+    )
 
 
 def _smooth_l1(size: int) -> Workload:
-    x, target = np.random.default_rng(0).standard_normal((2, size), np.float32)
+    inputs = functools.partial(_normal_pair, (size,))
+
+    def in_jax(name: str, loss: Callable[..., Any], *targets: Target) -> Contender:
+        return _jax(name, lambda *pair: (jax.value_and_grad(loss)(*pair), ()), inputs, *targets)
 
     def with_torch() -> Runner:
-        leaf, goal = pytorch.tensor(x, requires_grad=True), pytorch.tensor(target)
+        x, goal = map(pytorch.tensor, inputs())
+        x.requires_grad_()
 
         def step() -> list[Any]:
-            loss = torch.nn.functional.smooth_l1_loss(leaf, goal)
-            return [loss, *torch.autograd.grad(loss, leaf)]
+            loss = torch.nn.functional.smooth_l1_loss(x, goal)
+            return [loss, *torch.autograd.grad(loss, x)]
 
         return pytorch.runner(step, list)
 
-    huber = jax.value_and_grad(lambda *pair: optax.huber_loss(*pair).mean())
-    ours = jax.value_and_grad(lambda *pair: jk.smooth_l1_loss(*pair, reduction="mean"))
+    ours = functools.partial(jk.smooth_l1_loss, reduction="mean")
     contenders = [
-        _jax("optax.huber_loss", huber, x, target),
+        in_jax("optax.huber_loss", lambda *pair: optax.huber_loss(*pair).mean()),
         *pytorch.contenders("PyTorch smooth_l1_loss", with_torch),
-        _jax("jk.smooth_l1_loss", ours, x, target),
+        in_jax("jk.smooth_l1_loss", ours, Target(1.5, PEERS)),
     ]
-    return Workload(f"Smooth L1, mean and gradient, {size:,} elements", 12 * size, contenders)
+    return Workload("Smooth L1, mean and gradient", 12 * size, contenders, f"{size:,} elements")
 
 
 def workloads() -> Iterator[Workload]:
-    yield _batch_norm((32, 56, 56, 64))
+    means = Target(1.8, "flax"), Target(1.25, "PyTorch")
+    yield from (_batch_norm("float32 training", *b, mean_targets=means) for b in _BATCHES)
+    yield from (_batch_norm("bfloat16 training", *b, dtype="bfloat16") for b in _BATCHES)
+    yield from (_batch_norm("inference", *b, training=False) for b in _BATCHES)
     yield _smooth_l1(8_000_000)

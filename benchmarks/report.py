@@ -1,65 +1,78 @@
-"""Formats results as Markdown, and puts them in the manual."""
+"""Formats results as Markdown."""
 
-import os
-import platform
-import re
-from importlib import metadata
-from pathlib import Path
+import itertools
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
 
-import jax
-
-from benchmarks.harness import Result
-from jaxopt_kernels._src.native import library
-
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+from benchmarks.results import Result, Run, medians
+from benchmarks.targets import FLOOR, Target, verdict
 
 
-def _hardware() -> str:
-    if jax.default_backend() != "cpu":
-        return jax.devices()[0].device_kind
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    text = f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
-    if library.why_unavailable():
-        return text
-    return f"{text}, {library.INSTRUCTION_SETS[library.instruction_set()]}"
+def heading(run: Run) -> str:
+    versions = ", ".join(f"{package} {version}" for package, version in run["versions"].items())
+    return " ".join([f"{run['hardware']}; {versions}.", *run["notes"]]) + "\n"
 
 
-def heading(rounds: int) -> str:
-    versions = ", ".join(f"{p} {metadata.version(p)}" for p in ("jax", "optax", "flax", "torch"))
-    return f"{_hardware()}; {versions}; {rounds} rounds.\n"
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
-def table(result: Result) -> str:
-    floor = result.floor_bytes and result.floor_bytes / result.bytes_per_second
-    lines = [f"### {result.name}\n"]
-    if floor:
-        lines.append(
-            f"Floor: {floor * 1e3:.1f} ms, for {floor * result.bytes_per_second / 1e6:,.0f} MB at "
-            f"{result.bytes_per_second / 1e9:.1f} GB/s.\n"
-        )
-    lines.append("| | ms (quartiles) | Speed | Target | Time / floor | Temporary MB | Compile s |")
-    lines.append("|---|--:|--:|--:|--:|--:|--:|")
-    baseline = result.timings[0].quartiles[1]
-    for contender, (low, median, high), compile_seconds, temporary in result.timings:
-        speed, target = baseline / median, contender.target
-        cells = [
-            contender.name,
-            f"{median * 1e3:.3g} ({low * 1e3:.3g} to {high * 1e3:.3g})",
-            f"{speed:.2f}x",
-            "" if target is None else f"{target:.2g}x, {'met' if speed >= target else 'missed'}",
-            f"{median / floor:.2f}" if floor else "",
-            "" if temporary is None else f"{temporary / 1e6:.2f}",
-            "" if compile_seconds is None else f"{compile_seconds:.1f}",
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
+def _verdicts(targets: Sequence[Target], row: str, seconds: dict[str, float]) -> str:
+    return "; ".join(verdict(target, row, seconds) for target in targets)
+
+
+def _conditions(result: Result) -> str:
+    size, floor, rounds = result["floor_bytes"], result["floor_seconds"], result["rounds"]
+    parts = [f"{rounds} round{'s' * (rounds > 1)}"]
+    if size and floor:
+        parts.append(f"floor {_ms(floor)} ms at {size / floor / 1e9:.1f} GB/s")
+    if result["gap"] is not None:
+        parts.append(f"largest relative gap {result['gap']:.1e}")
+    return ", ".join(parts)
+
+
+def _by_contender(cases: list[Result]) -> Iterator[list[str]]:
+    yield ["", "ms (quartiles)", "Speed", "Time / floor", "Temporary MB", "Compile s", "Targets"]
+    for result in cases:
+        seconds, baseline = medians(result), result["rows"][0]["quartiles"][1]
+        for row in result["rows"]:
+            low, median, high = row["quartiles"]
+            temporary, compile_seconds = row["temporary_bytes"], row["compile_seconds"]
+            first = row is result["rows"][0] and len(cases) > 1
+            yield [
+                f"**{result['case']}**: {row['name']}" if first else row["name"],
+                _ms(median) + (f" ({_ms(low)} to {_ms(high)})" if result["rounds"] > 1 else ""),
+                f"{baseline / median:.2f}x",
+                f"{median / seconds[FLOOR]:.2f}" if row["has_floor"] else "",
+                "" if temporary is None else f"{temporary / 1e6:.2f}",
+                "" if compile_seconds is None else f"{compile_seconds:.1f}",
+                _verdicts(row["targets"], row["name"], seconds),
+            ]
+
+
+def _by_case(cases: list[Result]) -> Iterator[list[str]]:
+    times = [medians(result) for result in cases]
+    yield ["Median ms", *times[0], "Rounds", "Targets"]
+    for result, seconds in zip(cases, times, strict=True):
+        ours = result["rows"][-1]
+        verdicts = _verdicts(ours["targets"], ours["name"], seconds)
+        yield [result["case"], *map(_ms, seconds.values()), str(result["rounds"]), verdicts]
+    if len(cases) > 1 and cases[0]["mean_targets"]:
+        means = {name: statistics.geometric_mean(t[name] for t in times) for name in times[0]}
+        verdicts = _verdicts(cases[0]["mean_targets"], ours["name"], means)
+        yield ["Geometric mean", *map(_ms, means.values()), "", verdicts]
+
+
+def _table(cases: list[Result]) -> str:
+    compact = cases[0]["compact"]
+    header, *body = _by_case(cases) if compact else _by_contender(cases)
+    rule = ["---", *["--:"] * (len(header) - 2), "---"]
+    lines = [f"### {cases[0]['name']}", ""]
+    lines += [f"| {' | '.join(cells)} |" for cells in (header, rule, *body)]
+    if not compact:
+        lines += ["", *(f"- {r['case'] or 'All rows'}: {_conditions(r)}." for r in cases)]
     return "\n".join(lines) + "\n"
 
 
-def publish(text: str) -> None:
-    """Replaces the page's section for this kind of device, or adds one."""
-    kind = jax.default_backend().upper()
-    start, end = f"<!-- {kind} results -->\n", f"<!-- end of {kind} results -->\n"
-    before, _, rest = PAGE.read_text(encoding="utf-8").partition(start)
-    section = f"{start}## Results on {kind}\n\n{text}{end}"
-    PAGE.write_text(before + section + rest.partition(end)[2], encoding="utf-8")
+def tables(results: Iterable[Result]) -> Iterator[str]:
+    return (_table(list(cases)) for _, cases in itertools.groupby(results, lambda r: r["name"]))

@@ -9,25 +9,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import torch
 
 import jaxopt_kernels as jk
 from benchmarks import pytorch
 from benchmarks.harness import Contender, Runner, Workload, jax_runner
-from benchmarks.optimizers import AUTO, RATE
+from benchmarks.machine import AUTO, ON_CPU
+from benchmarks.optimizers import RATE, optax_lamb, our_lamb
+from benchmarks.pytorch import torch
+from benchmarks.targets import Target, within
 
 ROWS, WIDTH, BATCH = 1_000_000, 64, 8192
 # Steps cycle through this many batches, so that the rows are not already in cache.
 BATCHES = 64
+_DENSE, _LAZY = "optax.lamb, dense gradient", "lazy_rows(jk.lamb)"
 
 
 @functools.cache
-def _pattern() -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((10_000, WIDTH), np.float32)
+def _pattern(width: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((10_000, width), np.float32)
 
 
-def _table(rows: int) -> np.ndarray:
-    return np.tile(_pattern(), (rows // len(_pattern()), 1))
+def _table(rows: int, width: int = WIDTH) -> np.ndarray:
+    return np.tile(_pattern(width), (rows // len(_pattern(width)), 1))
 
 
 def _ids(kind: str, rows: int) -> np.ndarray:
@@ -43,17 +46,17 @@ def _loss(table: Any, ids: Any, targets: Any) -> Any:
     return ((table[ids] - targets) ** 2).sum() / 2
 
 
-def _targets() -> np.ndarray:
-    return np.random.default_rng(2).standard_normal((BATCH, WIDTH), np.float32)
+def _targets(width: int = WIDTH) -> np.ndarray:
+    return np.random.default_rng(2).standard_normal((BATCH, width), np.float32)
 
 
 def _jax(
     name: str,
     tx: optax.GradientTransformation,
-    target: float | None = None,
-    *,
+    *goals: Target,
     gradient: Callable[..., Any] = jk.sparse_value_and_grad(_loss, True),  # noqa: B008
     rows: int = ROWS,
+    width: int = WIDTH,
     ids: str = "zipf",
     dtype: Any = jnp.float32,
     computes: str | None = None,
@@ -65,12 +68,12 @@ def _jax(
         return optax.apply_updates(table, updates), state, t + 1
 
     def build() -> Runner:
-        table = jnp.array(_table(rows), dtype)
-        fixed = jnp.array(_ids(ids, rows)), jnp.array(_targets())
+        table = jnp.array(_table(rows, width), dtype)
+        fixed = jnp.array(_ids(ids, rows)), jnp.array(_targets(width))
         carry = table, tx.init(table), jnp.int32(0)
-        return jax_runner(step, carry, *fixed, outcome=lambda carry: carry[0] - _table(rows))
+        return jax_runner(step, carry, *fixed, outcome=lambda carry: carry[0] - _table(rows, width))
 
-    return Contender(name, build, target, computes)
+    return Contender(name, build, goals, computes)
 
 
 def _sparse_adam() -> Runner:
@@ -87,63 +90,60 @@ def _sparse_adam() -> Runner:
     return pytorch.runner(step, lambda _: [table - pytorch.tensor(_table(ROWS))])
 
 
-def _lamb(backend: str = AUTO, **options: Any) -> optax.GradientTransformation:
-    return jk.lamb(RATE, weight_decay=0.01, backend=backend, **options)
+def _dense(**options: Any) -> Contender:
+    return _jax(_DENSE, optax_lamb(), gradient=jax.value_and_grad(_loss), **options)
 
 
 def _lazy(
-    name: str, target: float | None = None, *, skip: bool = False, **options: Any
+    name: str, *goals: Target, backend: str = AUTO, skip: bool = False, **options: Any
 ) -> Contender:
-    return _jax(name, jk.lazy_rows(_lamb(skip_nonfinite=skip)), target, **options)
+    tx = jk.lazy_rows(our_lamb(backend=backend, skip_nonfinite=skip))
+    return _jax(name, tx, *goals, **options)
 
 
-def workloads() -> Iterator[Workload]:
-    dense = _jax(
-        "optax.lamb, dense gradient",
-        optax.lamb(RATE, weight_decay=0.01),
-        gradient=jax.value_and_grad(_loss),
-        computes="exact",
-    )
-    lazy = functools.partial(_jax, computes="lazy")
+def _cpu_workloads() -> Iterator[Workload]:
     yield Workload(
         "Sparse, 1M x 64 table, against dense optax",
         36 * ROWS * WIDTH,
         [
-            dense,
-            _jax("jk.lamb", _lamb(), 3.5, computes="exact"),
-            _jax('jk.lamb, "xla"', _lamb("xla"), computes="exact"),
-            lazy("lazy_rows(jk.lamb)", jk.lazy_rows(_lamb()), 70),
-            lazy('lazy_rows(jk.lamb), "xla"', jk.lazy_rows(_lamb("xla"))),
+            _dense(computes="exact"),
+            _jax("jk.lamb", our_lamb(), Target(3.5, _DENSE), computes="exact"),
+            _jax('jk.lamb, "xla"', our_lamb(backend="xla"), computes="exact"),
+            _lazy(_LAZY, Target(70, _DENSE), computes="lazy"),
+            _lazy(f'{_LAZY}, "xla"', backend="xla", computes="lazy"),
         ],
     )
+    adam = "PyTorch SparseAdam"
     yield Workload(
         "Sparse, lazy, against PyTorch",
         None,
         [
-            *(
-                contender._replace(computes="adam")
-                for contender in pytorch.contenders("PyTorch SparseAdam", _sparse_adam)
-            ),
+            *pytorch.contenders(adam, _sparse_adam, computes="adam"),
             _jax("lazy_rows(optax.adam)", jk.lazy_rows(optax.adam(RATE)), computes="adam"),
-            lazy("lazy_rows(jk.lamb)", jk.lazy_rows(_lamb()), 2),
-            lazy('lazy_rows(jk.lamb), "xla"', jk.lazy_rows(_lamb("xla")), 1),
-            _jax("lazy_rows(jk.lamb), bfloat16", jk.lazy_rows(_lamb("auto")), dtype=jnp.bfloat16),
+            _lazy(_LAZY, Target(2, adam), computes="lazy"),
+            _lazy(f'{_LAZY}, "xla"', Target(1, adam), backend="xla", computes="lazy"),
+            _lazy(f"{_LAZY}, bfloat16", backend="auto", dtype=jnp.bfloat16),
         ],
     )
-    for skip in (False, True):
-        yield Workload(
-            "Sparse, lazy LAMB by table size" + (", with skip_nonfinite" if skip else ""),
-            None,
-            [
-                _lazy("100 thousand rows", rows=100_000, skip=skip),
-                _lazy("1 million rows", rows=ROWS, skip=skip),
-                _lazy("10 million rows", 1 / 1.5, rows=10_000_000, skip=skip),
-            ],
-        )
-    for name, backend in (("", AUTO), (', "xla"', "xla")):
-        tx = jk.lazy_rows(_lamb(backend))
-        yield Workload(
-            f"Sparse, lazy LAMB by kind of ids{name}",
-            None,
-            [_jax("uniform", tx, ids="uniform"), _jax("all equal", tx, 1, ids="equal")],
-        )
+    for case, skip in (("plain", False), ("skip_nonfinite", True)):
+        sizes = [
+            _lazy("100K rows", rows=100_000, skip=skip),
+            _lazy("1M rows", skip=skip),
+            _lazy("10M rows", within(1.5, "100K rows"), rows=10_000_000, skip=skip),
+        ]
+        yield Workload("Sparse, lazy LAMB by table size", None, sizes, case, compact=True)
+    for case, backend in (('"auto"', AUTO), ('"xla"', "xla")):
+        kinds = [
+            _lazy("uniform", backend=backend, ids="uniform"),
+            _lazy("all equal", Target(1, "uniform"), backend=backend, ids="equal"),
+        ]
+        yield Workload("Sparse, lazy LAMB by kind of ids", None, kinds, case, compact=True)
+
+
+def workloads() -> Iterator[Workload]:
+    if ON_CPU:
+        yield from _cpu_workloads()
+    else:
+        size: dict[str, Any] = {"rows": 10_000_000, "width": 128}
+        contenders = [_dense(**size), _lazy(_LAZY, Target(20, _DENSE), **size)]
+        yield Workload("Sparse, 10M x 128 table, against dense optax", None, contenders)

@@ -1,0 +1,32 @@
+"""Describes the hardware and the software that a run measures."""
+
+import os
+import platform
+import re
+from importlib import metadata, util
+from pathlib import Path
+
+import jax
+
+from jaxopt_kernels._src.native import library
+from jaxopt_kernels._src.native.dispatch import REQUIRE_NATIVE
+
+DEVICE = jax.default_backend()
+ON_CPU = DEVICE == "cpu"
+# What "auto" chooses, but raising if the kernel is missing, so that no row can be mislabelled.
+AUTO = REQUIRE_NATIVE if ON_CPU else "auto"
+
+
+def hardware() -> str:
+    if not ON_CPU:
+        return jax.devices()[0].device_kind
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    text = f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
+    if library.why_unavailable():
+        return text
+    return f"{text}, {library.INSTRUCTION_SETS[library.instruction_set()]}"
+
+
+def versions() -> dict[str, str]:
+    return {p: metadata.version(p) for p in ("jax", "optax", "flax", "torch") if util.find_spec(p)}

@@ -1,0 +1,45 @@
+"""The record of a run, as it is kept in JSON. The tables and the chart are made from it."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from benchmarks.targets import FLOOR, Target
+
+
+class Row(TypedDict):
+    name: str
+    quartiles: list[float]  # In seconds.
+    targets: Sequence[Target]
+    has_floor: bool  # A row that computes something cheaper than the baseline has none.
+    compile_seconds: float | None
+    temporary_bytes: int | None
+
+
+class Result(TypedDict):
+    name: str
+    case: str
+    compact: bool
+    mean_targets: Sequence[Target]
+    rounds: int
+    floor_bytes: int | None
+    floor_seconds: float | None
+    gap: float | None  # The largest relative difference between contenders' outcomes.
+    rows: list[Row]
+
+
+class Run(TypedDict):
+    device: str
+    hardware: str
+    versions: dict[str, str]
+    notes: list[str]
+    results: list[Result]
+
+
+def medians(result: Result) -> dict[str, float]:
+    floor = result["floor_seconds"]
+    rows = {row["name"]: row["quartiles"][1] for row in result["rows"]}
+    return rows | ({FLOOR: floor} if floor else {})
+
+
+def title(name: str, case: str) -> str:
+    return f"{name}, {case}" if case else name
