@@ -4,6 +4,8 @@ import importlib.util
 import os
 import shlex
 import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -15,7 +17,6 @@ FLAGS = [
     "-std=c++17",
     "-O3",
     "-DNDEBUG",
-    "-shared",
     "-fPIC",
     "-pthread",
     "-fvisibility=hidden",
@@ -33,12 +34,19 @@ def compile_library(sources: list[str], library: Path) -> str | None:
     headers = Path(jaxlib.origin).with_name("include")
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     flags = [*FLAGS, *shlex.split(os.environ.get("CXXFLAGS", "")), "-isystem", str(headers)]
-    try:
-        run = subprocess.run([*compiler, *flags, *sources, "-o", library], capture_output=True)
-    except OSError as error:
-        return f"no C++ compiler was found ({error})"
-    if run.returncode:
-        return f"{compiler[0]} failed:\n{run.stderr.decode(errors='replace')[-2000:]}"
+
+    def run(*args: str | Path) -> None:
+        subprocess.run([*compiler, *flags, *args], capture_output=True, check=True)
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = [Path(folder, f"{Path(source).stem}.o") for source in sources]
+        try:
+            list(pool.map(lambda source, out: run("-c", source, "-o", out), sources, objects))
+            run("-shared", *objects, "-o", library)
+        except OSError as error:
+            return f"no C++ compiler was found ({error})"
+        except subprocess.CalledProcessError as error:
+            return f"{compiler[0]} failed:\n{error.stderr.decode(errors='replace')[-2000:]}"
     return None
 
 

@@ -5,7 +5,7 @@ from jaxopt_kernels._src.core.masters import master_params
 from jaxopt_kernels._src.core.skipping import all_finite
 from jaxopt_kernels._src.core.step import step
 from jaxopt_kernels._src.losses import smooth_l1_grad, smooth_l1_loss
-from jaxopt_kernels._src.normalization import (
+from jaxopt_kernels._src.norm.batch_norm import (
     BatchNormStats,
     batch_norm,
     batch_norm_init,

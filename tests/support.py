@@ -19,7 +19,8 @@ HAS_NATIVE = bool(os.environ.get("JAXOPT_KERNELS_REQUIRE_NATIVE")) or (
 )
 needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="the native kernels do not run here")
 BACKENDS = ["xla", "auto"]
-LAMB_BACKENDS = ["xla", REQUIRE_NATIVE if HAS_NATIVE else "auto"]
+NATIVE = REQUIRE_NATIVE if HAS_NATIVE else "auto"
+STRICT_BACKENDS = ["xla", NATIVE]
 
 _RULES = {
     "momentum": (jk.momentum, {}),
@@ -28,18 +29,20 @@ _RULES = {
     "centered": (jk.rmsprop, {"centered": True, "momentum": 0.9, "eps_in_sqrt": False}),
     "lamb": (jk.lamb, {}),
 }
-OPTIMIZERS = {
-    f"{name}_{backend}": functools.partial(factory, **options, weight_decay=0.01, backend=backend)
-    for name, (factory, options) in _RULES.items()
-    for backend in BACKENDS
-}
-if HAS_NATIVE:
-    OPTIMIZERS["lamb_native"] = functools.partial(
-        jk.lamb, weight_decay=0.01, backend=REQUIRE_NATIVE
-    )
+
+
+def _optimizers(backends):
+    return {
+        f"{name}_{backend}": functools.partial(make, **options, weight_decay=0.01, backend=backend)
+        for name, (make, options) in _RULES.items()
+        for backend in backends
+    }
+
+
+OPTIMIZERS = _optimizers(STRICT_BACKENDS)
 each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 # For input that no kernel handles, where requiring one would raise.
-_PUBLIC = {name: make for name, make in OPTIMIZERS.items() if name != "lamb_native"}
+_PUBLIC = _optimizers(BACKENDS)
 each_public_optimizer = pytest.mark.parametrize("make", _PUBLIC.values(), ids=_PUBLIC)
 
 

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import given
-from support import LAMB_BACKENDS, assert_close, minus, run
+from support import STRICT_BACKENDS, assert_close, minus, run
 
 import jaxopt_kernels as jk
 
@@ -127,7 +127,7 @@ lamb_options = {
 } | common
 
 
-@pytest.mark.parametrize("backend", LAMB_BACKENDS)
+@pytest.mark.parametrize("backend", STRICT_BACKENDS)
 @given(options=st.fixed_dictionaries(lamb_options), **data)
 def test_lamb(backend, **drawn):
     check(jk.lamb, lamb, dtype=np.float32, backend=backend, **drawn)

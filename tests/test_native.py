@@ -1,4 +1,4 @@
-"""The native kernel, and the choice between it and XLA."""
+"""What all native kernels share: threads, instruction sets, checks, and when they are chosen."""
 
 import os
 import subprocess
@@ -7,112 +7,48 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import native_workload
 import numpy as np
-import optax
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import REQUIRE_NATIVE, assert_close, assert_same_bits, needs_native, run
+from support import REQUIRE_NATIVE, assert_close, needs_native
 
 import jaxopt_kernels as jk
-from jaxopt_kernels._src import rows as row_ops
 from jaxopt_kernels._src.native import library
 
 pytestmark = needs_native
-# Around the vector width, the chunk size, and the size at which threads join in.
-SIZES = [0, 1, 15, 16, 17, 1023, 1025, 16383, 16384, 16385, 200_003]
 
 
-def train(backend, dtype=np.float32):
-    rng = np.random.default_rng(0)
-    params, *grads = ([rng.normal(size=n).astype(dtype) for n in SIZES] for _ in range(3))
-    return run(jk.lamb(0.1, weight_decay=0.1, backend=backend), params, grads)
+@pytest.fixture(scope="module")
+def digest():
+    return native_workload.compile_digest()
 
 
-def kernel_calls(function, *args):
-    return jax.jit(function).lower(*args).as_text().count("jk_lamb_moments")
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-6), (np.float64, 1e-13)])
-def test_agrees_with_xla(x64, dtype, tolerance):
-    (params, state), (xla_params, xla_state) = train(REQUIRE_NATIVE, dtype), train("xla", dtype)
-    assert_close((params, state.mu, state.nu), (xla_params, xla_state.mu, xla_state.nu), tolerance)
-    assert_close(state.trust_ratio, xla_state.trust_ratio)
-
-
-@pytest.mark.parametrize("shape", [(70_001,), (9000, 17), (5, 20_000), (300, 2, 3), (4, 0)])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
-def test_sparse_steps_agree_with_xla(x64, shape, dtype, wrap):
-    rng, count = np.random.default_rng(0), min(2 * shape[0], 9001)
-    table = rng.normal(size=shape).astype(dtype)
-    ids, values = (
-        rng.integers(-1, shape[0] + 1, (2, count)),
-        rng.normal(size=(2, count, *shape[1:])),
-    )
-    grads = [
-        [table, jk.RowSparse(i, v.astype(dtype), shape[0]), jk.RowSparse(i[:0], v[:0], shape[0])]
-        for i, v in zip(ids, values, strict=True)
-    ]
-    native, xla = (
-        run(wrap(jk.lamb(0.1, weight_decay=0.1, backend=backend)), [table] * 3, grads)
-        for backend in (REQUIRE_NATIVE, "xla")
-    )
-    assert_close(native, xla)
-
-
-def test_merge_sorts_by_every_digit():
-    rows = 2**31 - 2
-    ids = jnp.array([2**30, 2**22, rows, 2**11, 1, 2**30, rows - 1])
-    distinct, sums = row_ops.merge(ids, jnp.arange(7.0), rows, REQUIRE_NATIVE)
-    assert distinct.tolist() == [1, 2**11, 2**22, 2**30, rows - 1, rows, rows]
-    assert sums.tolist() == [4, 3, 1, 5, 6, 0, 0]
-
-
-def test_lazy_rows_follows_the_back_end_of_its_optimizer():
-    table, grad = jnp.ones((9, 2)), jk.RowSparse([1], np.ones((1, 2)), 9)
-    for inner, native in [(optax.adam(0.1), True), (jk.lamb(0.1, backend="xla"), False)]:
-        tx = jk.lazy_rows(inner)
-        text = jax.jit(jk.step, static_argnums=0).lower(tx, grad, tx.init(table), table).as_text()
-        assert [f"jk_{name}_rows" in text for name in ("merge", "take", "put")] == [native] * 3
-
-
-def test_every_instruction_set_gives_the_same_bits(monkeypatch):
-    expected = train(REQUIRE_NATIVE)
+def test_every_instruction_set_gives_the_same_bits(digest, monkeypatch):
     for narrower in range(library.instruction_set()):
         monkeypatch.setattr(library, "instruction_set", lambda index=narrower: index)
-        assert_same_bits(train(REQUIRE_NATIVE), expected)
-
-
-DIGEST = """
-import hashlib, os, sys
-os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
-import jax, numpy as np, jaxopt_kernels as jk
-params, grads = np.random.default_rng(0).normal(size=(2, 1_000_003)).astype("float32")
-grads[::7] = 1e-19  # Its square is subnormal.
-tx = jk.lamb(0.1, backend="_native")
-state = jax.jit(tx.update)(grads, tx.init(params), params)[1]
-print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(state))).hexdigest())
-"""
+        assert native_workload.compile_digest()() == digest()
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux to pin threads")
-def test_the_number_of_threads_changes_no_bit():
-    one, many = (subprocess.check_output([sys.executable, "-c", DIGEST, n]) for n in ("1", "64"))
-    assert len(one) > 64
-    assert one == many
+def test_one_thread_gives_the_same_bits(digest):
+    alone = subprocess.check_output([sys.executable, native_workload.__file__, "1"], text=True)
+    assert alone.strip() == digest()
 
 
-def test_from_several_python_threads():
-    with ThreadPoolExecutor(3) as pool:
-        first, *others = pool.map(train, [REQUIRE_NATIVE] * 3)
-    for other in others:
-        assert_same_bits(other, first)
+def test_from_several_python_threads(digest):
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: digest(), range(16))) == {digest()}
+
+
+def kernel_calls(function, *args):
+    return jax.jit(function).lower(*args).as_text().count("jk_lamb")
 
 
 @pytest.mark.parametrize(("backend", "calls"), [("auto", 1), ("xla", 0)])
 def test_one_call_serves_all_leaves(backend, calls):
-    tx, params = jk.lamb(0.1, backend=backend), [jnp.ones(n) for n in (3, 4, 5)] + [jnp.bfloat16(1)]
+    tx, params = jk.lamb(0.1, backend=backend), [jnp.ones(3), jnp.bfloat16(1), jnp.complex64(1)]
     assert kernel_calls(tx.update, params, tx.init(params), params) == calls
 
 
@@ -135,8 +71,6 @@ def test_requiring_the_kernel_raises_rather_than_fall_back(mesh, monkeypatch):
     tx = jk.lamb(0.1, backend=REQUIRE_NATIVE)
     step = lambda params: tx.update(params, tx.init(params), params)  # noqa: E731
     split = NamedSharding(mesh, P("i"))
-    with pytest.raises(RuntimeError, match="no native kernel"):
-        jk.momentum(0.1, backend=REQUIRE_NATIVE)
     with pytest.raises(RuntimeError, match="no input is of a kind"):
         step(jnp.ones(2, jnp.complex64))
     with pytest.raises(RuntimeError, match="not for one CPU device"):
@@ -148,29 +82,43 @@ def test_requiring_the_kernel_raises_rather_than_fall_back(mesh, monkeypatch):
         step(jnp.ones(2))
 
 
-@pytest.mark.parametrize(
-    ("grad", "in_place", "message"),
-    [
-        (jnp.ones(3), {5: 1, 6: 2}, "wrong dtype or size"),
-        (jnp.ones(4, jnp.float16), {5: 1, 6: 2}, "wrong dtype or size"),
-        (jnp.ones(4), {}, "not aliased"),
-    ],
-)
-def test_the_handler_checks_its_operands(grad, in_place, message):
+def well_formed_calls():
+    """For each kernel: operands, results, options and aliases that it accepts."""
+    x, vector, flag, one = np.ones((4, 2), "f"), np.ones(2, "f"), np.False_, np.ones(1, "f")
+
+    def optimizer(numbers, slots):
+        written = [x] * (1 + slots)
+        aliases = {2 + i: 1 + i for i in range(len(written))}
+        return [np.zeros(numbers, "f"), flag, *written, x], [one, *written], [1, slots, 0], aliases
+
+    return {
+        "jk_momentum": optimizer(7, 1),
+        "jk_rmsprop": optimizer(12, 1),
+        "jk_lamb": optimizer(11, 2),
+        "jk_smooth_l1_sum": ([x, x, one], [one], [], None),
+        "jk_channel_moments": ([x], [vector] * 3, [4, 2, 1], None),
+        "jk_channel_cotangent_sums": ([x, x, vector], [vector] * 2, [4, 2, 1], None),
+        "jk_channel_affine": ([x, *[vector] * 3, x, vector], [x], [4, 2, 1], None),
+    }
+
+
+@pytest.mark.parametrize("name", well_formed_calls())
+def test_a_handler_returns_an_error_for_what_does_not_fit(name):
     assert library.why_unavailable() is None
-    x = jnp.ones(4)
-    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(1, 2), (4,), (4,)]]
-    call = library.ffi_call("jk_lamb_moments", results, in_place)
-    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        jax.block_until_ready(
-            call(
-                jnp.array(False),
-                jnp.ones(7),
-                jnp.ones(1),
-                x,
-                grad,
-                x,
-                x,
-                sparse_leaves=np.int64([]),
-            )
-        )
+    operands, results, options, aliases = good = well_formed_calls()[name]
+    jax.block_until_ready(library.call(name, *good))
+    *others, last = operands
+    faults = [
+        ([*others, np.ones(3, "f")], results, options, aliases),
+        ([*others, np.int32(last)], results, options, aliases),
+        (others, results, options, aliases),
+        ([*operands, last], results, options, aliases),
+        (operands, [np.ones(3, "f"), *results[1:]], options, aliases),
+    ]
+    if options:
+        faults += [(operands, results, x, aliases) for x in ([], [2**62, 2**62, 1], [1, -1, 1])]
+    if aliases:
+        faults.append((operands, results, options, None))
+    for fault in faults:
+        with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
+            jax.block_until_ready(library.call(name, *fault))

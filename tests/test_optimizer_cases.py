@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import LAMB_BACKENDS, assert_close, random_tree, run
+from support import STRICT_BACKENDS, assert_close, random_tree, run
 
 import jaxopt_kernels as jk
 
 
-@pytest.fixture(params=LAMB_BACKENDS)
+@pytest.fixture(params=STRICT_BACKENDS)
 def lamb(request):
     return functools.partial(jk.lamb, 0.1, eps=1e-12, backend=request.param)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import BACKENDS, LAMB_BACKENDS, assert_close, update_and_apply
+from support import BACKENDS, STRICT_BACKENDS, assert_close, update_and_apply
 
 import jaxopt_kernels as jk
 
@@ -152,7 +152,7 @@ def test_rmsprop(case, backend):
 
 
 @cases("lamb")
-@pytest.mark.parametrize("backend", LAMB_BACKENDS)
+@pytest.mark.parametrize("backend", STRICT_BACKENDS)
 def test_lamb(case, backend):
     replay(case, lamb_for(case, backend), lamb_state)
 

@@ -11,6 +11,10 @@ from jax.typing import ArrayLike
 from jaxopt_kernels._src.core.arguments import NON_NEGATIVE, Scalar, as_dtype, number
 from jaxopt_kernels._src.core.arrays import boolean_mask, real_array
 from jaxopt_kernels._src.core.precision import compute_dtype
+from jaxopt_kernels._src.native import dispatch, library
+
+# Below this, XLA's temporary stays in cache, and XLA can fuse what produces the predictions.
+_MIN_NATIVE_SIZE = 2**16
 
 
 @jax.named_scope("smooth_l1_loss")
@@ -41,16 +45,18 @@ def smooth_l1_loss(
     """
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"reduction must be 'none', 'mean' or 'sum', got {reduction!r}.")
-    d, width, dtype = _difference(predictions, targets, beta)
-    count: Any = max(d.size, 1)
-    if where is not None:
-        selected = jnp.broadcast_to(boolean_mask("where", where, d.shape), d.shape)
-        d = jnp.where(selected, d, 0)
-        count = jnp.maximum(jnp.sum(selected, dtype=d.dtype), 1)
-    loss = _loss(d, width)
-    if reduction != "none":
-        loss = loss.sum() if reduction == "sum" else loss.sum() / count
-    return loss.astype(dtype)
+    x, y, width, dtype = _checked(predictions, targets, beta)
+    count: Any = max(x.size, 1)
+    if where is None and reduction != "none":
+        loss = _total(x, y, width)
+    else:
+        d = _difference(x, y)
+        if where is not None:
+            selected = jnp.broadcast_to(boolean_mask("where", where, d.shape), d.shape)
+            d = jnp.where(selected, d, 0)
+            count = jnp.maximum(jnp.sum(selected, dtype=d.dtype), 1)
+        loss = _loss(d, width) if reduction == "none" else _loss(d, width).sum()
+    return (loss / count if reduction == "mean" else loss).astype(dtype)
 
 
 @jax.named_scope("smooth_l1_grad")
@@ -66,7 +72,8 @@ def smooth_l1_grad(
     >>> jk.smooth_l1_grad(jnp.array([0.5, -3.0]), 0.0, 1.0).tolist()
     [0.5, -1.0]
     """
-    d, width, dtype = _difference(predictions, targets, beta)
+    x, y, width, dtype = _checked(predictions, targets, beta)
+    d = _difference(x, y)
     upstream = _like_predictions("cotangent", cotangent, d.shape)
     return (upstream.astype(d.dtype) * _slope(d, width)).astype(dtype)
 
@@ -81,19 +88,34 @@ def _like_predictions(name: str, value: ArrayLike, shape: tuple[int, ...]) -> ja
     return array
 
 
-def _difference(
+def _checked(
     predictions: ArrayLike, targets: ArrayLike, beta: ArrayLike
-) -> tuple[jax.Array, Scalar, Any]:
-    """d and β in the dtype to compute in, and the dtype to return."""
+) -> tuple[jax.Array, jax.Array, Scalar, Any]:
+    """Both arrays, β in the dtype to compute in, and the dtype to return."""
     x = real_array("predictions", predictions)
     y = _like_predictions("targets", targets, x.shape)
     dtype = jnp.result_type(x, y, float)
-    wide = compute_dtype(dtype)
-    return (
-        x.astype(wide) - y.astype(wide),
-        as_dtype(number("beta", beta, NON_NEGATIVE), wide),
-        dtype,
-    )
+    return x, y, as_dtype(number("beta", beta, NON_NEGATIVE), compute_dtype(dtype)), dtype
+
+
+def _difference(x: jax.Array, y: jax.Array) -> jax.Array:
+    wide = compute_dtype(jnp.result_type(x, y, float))
+    return x.astype(wide) - y.astype(wide)
+
+
+def _total(x: jax.Array, y: jax.Array, beta: Scalar) -> jax.Array:
+    """The summed loss. XLA's CPU code would first write out every element's."""
+
+    def on_xla(x: jax.Array, y: jax.Array, beta: Scalar) -> jax.Array:
+        return _loss(_difference(x, y), beta).sum()
+
+    def in_kernel(x: jax.Array, y: jax.Array, beta: Scalar) -> jax.Array:
+        width = jnp.asarray(beta, compute_dtype(jnp.result_type(x, y)))
+        return library.call("jk_smooth_l1_sum", [x, y, width], [width])[0]
+
+    fits = x.dtype in library.FLOATS and (x.dtype, x.shape) == (y.dtype, y.shape)
+    backend = "auto" if fits and x.size >= _MIN_NATIVE_SIZE else "xla"
+    return dispatch.call(backend, in_kernel, on_xla, x, y, beta, tuned_value=True)
 
 
 def _slope(d: jax.Array, beta: Scalar) -> jax.Array:

@@ -1,8 +1,5 @@
 """Merging, reading and writing rows by id. An id equal to the number of rows is padding."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -19,7 +16,7 @@ def merge(
         return ids, values
     if jnp.iscomplexobj(values):
         return _merge(ids, values, num_rows)
-    return _run(backend, native.merge, _merge, ids, values, num_rows)
+    return dispatch.call(backend, native.merge, _merge, ids, values, num_rows)
 
 
 def _merge(ids: jax.Array, values: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
@@ -33,7 +30,7 @@ def _merge(ids: jax.Array, values: jax.Array, num_rows: int) -> tuple[jax.Array,
 
 def take(table: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
     """The rows at `ids`, and zeros for padding."""
-    return _run(backend, native.take, _take, table, ids)
+    return dispatch.call(backend, native.take, _take, table, ids)
 
 
 def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -42,7 +39,7 @@ def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 def put(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.Array:
     """The table, in its own dtype, with the rows at distinct `ids` replaced."""
-    return _run(backend, native.put, _put, table, ids, rows.astype(table.dtype))
+    return dispatch.call(backend, native.put, _put, table, ids, rows.astype(table.dtype))
 
 
 def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
@@ -71,9 +68,3 @@ def spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> ja
 
 def _at_least_32_bits(values: jax.Array) -> jax.Array:
     return values.astype(jnp.float32) if values.dtype.itemsize < 4 else values
-
-
-def _run(backend: str, kernel: Callable[..., Any], xla: Callable[..., Any], *args: Any) -> Any:
-    if dispatch.use_native(backend, applies=True):
-        return dispatch.call(backend, kernel, xla, *args)
-    return xla(*args)

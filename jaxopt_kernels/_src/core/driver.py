@@ -9,25 +9,18 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_kernels._src.core import arguments, precision
+from jaxopt_kernels._src.core import arguments, kernels, precision
 from jaxopt_kernels._src.core.arguments import NON_NEGATIVE, Scalar, as_dtype
 from jaxopt_kernels._src.core.collectives import AxisName
 from jaxopt_kernels._src.core.masks import Mask, check_mask, resolve_mask
-from jaxopt_kernels._src.core.rule import Leaf, Move, Rule, Slot, Step
-from jaxopt_kernels._src.core.skipping import (
-    Skip,
-    advance_counters,
-    should_skip,
-    unless_skipped,
-    update_unless_skipped,
-)
+from jaxopt_kernels._src.core.rule import Rule, Slot, Step
+from jaxopt_kernels._src.core.skipping import Skip, advance_counters, should_skip, unless_skipped
+from jaxopt_kernels._src.core.stored import Advanced, Stored, advance, joined
 from jaxopt_kernels._src.core.trees import ParamTree
 from jaxopt_kernels._src.native import dispatch
 from jaxopt_kernels._src.row_sparse import is_sparse, merged
 
 LearningRate = ArrayLike | Callable[[Any], ArrayLike]
-# From a parameter, its change, its new master (or None) and the skip flag, that leaf's result.
-Finish = Callable[[jax.Array, jax.Array, jax.Array | None, Skip], jax.Array]
 
 
 class Optimizer:
@@ -58,7 +51,7 @@ class Optimizer:
         self.skip_nonfinite = arguments.flag("skip_nonfinite", skip_nonfinite)
         self.master_weights = arguments.flag("master_weights", master_weights)
         self.axis_name = axis_name
-        dispatch.check_backend(backend, has_kernel=rule.has_kernel)
+        dispatch.check_backend(backend)
         self.backend = backend
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
@@ -91,43 +84,33 @@ class Optimizer:
         self, updates: Any, state: Any, params: Any = None, *, skip_update: Any = False, **_: Any
     ) -> tuple[Any, Any]:
         with jax.named_scope(self.rule.name):
-            return self._run(updates, state, params, skip_update, _as_update)
+            return self._run(updates, state, params, skip_update, apply=False)
 
     def step(
         self, grads: Any, state: Any, params: Any, *, skip_update: Any = False, **_: Any
     ) -> tuple[Any, Any]:
         with jax.named_scope(self.rule.name):
-            return self._run(grads, state, params, skip_update, _as_param)
+            return self._run(grads, state, params, skip_update, apply=True)
 
     def _run(
-        self, grads: Any, state: Any, params: Any, skip_update: Any, finish: Finish
+        self, grads: Any, state: Any, params: Any, skip_update: Any, *, apply: bool
     ) -> tuple[Any, Any]:
         self._check_call(grads, state, params)
         tree = ParamTree(params)
-        masters = tree.slot("master", state.master, self._master_dtypes(tree))
-        leaves = self._leaves(tree, params, tree.grads(grads), masters, state)
+        leaves = self._leaves(tree, params, grads, state)
         checked = [leaf.grad_values for leaf in leaves] if self.skip_nonfinite else None
-        skip = should_skip(skip_update, checked, self.axis_name)
-        moves = self._solve(leaves, jnp.asarray(state.count), skip)
+        skip = should_skip(skip_update, checked, self.axis_name, self.backend)
+        outcomes, log = self._advance(leaves, jnp.asarray(state.count), skip, apply)
 
-        masters = [
-            None if old is None else unless_skipped(skip, move.leaf.param + move.change, old)
-            for old, move in zip(masters, moves, strict=True)
-        ]
         fields: dict[str, Any] = advance_counters(skip, state)
         if state.master is not None:
-            fields["master"] = tree.structure.unflatten(masters)
+            fields["master"] = tree.structure.unflatten(x.master for x in outcomes)
         for name, slot in self.rule.slots.items():
             if slot is not None:
-                fields[name] = tree.structure.unflatten(move.leaf.slots[name] for move in moves)
-        if (name := self.rule.logged_field or "") and moves:
-            log = jnp.stack([jnp.asarray(move.log, jnp.float32) for move in moves])
+                fields[name] = tree.structure.unflatten(x.slots[name] for x in outcomes)
+        if (name := self.rule.logged_field or "") and log is not None:
             fields[name] = unless_skipped(skip, log, getattr(state, name))
-        results = [
-            finish(param, move.change, master, skip)
-            for param, move, master in zip(tree.leaves, moves, masters, strict=True)
-        ]
-        return tree.structure.unflatten(results), state._replace(**fields)
+        return tree.structure.unflatten(x.result for x in outcomes), state._replace(**fields)
 
     def _check_call(self, grads: Any, state: Any, params: Any) -> None:
         if params is None and grads is not None:
@@ -152,9 +135,9 @@ class Optimizer:
             for param, dtype in zip(tree.leaves, tree.compute_dtypes(), strict=True)
         ]
 
-    def _leaves(
-        self, tree: ParamTree, params: Any, grads: list[Any], masters: list[Any], state: Any
-    ) -> list[Leaf]:
+    def _leaves(self, tree: ParamTree, params: Any, grads: Any, state: Any) -> list[Stored]:
+        masters = tree.slot("master", state.master, self._master_dtypes(tree))
+        grads = tree.grads(grads)
         slots = {
             name: tree.slot(name, getattr(state, name), _slot_dtypes(slot, tree))
             for name, slot in self.rule.slots.items()
@@ -164,43 +147,41 @@ class Optimizer:
             name: resolve_mask(name, mask, params, default)
             for name, (mask, default) in self.masks.items()
         }
-        decayed = masks.pop("weight_decay_mask")
         leaves = []
-        for i, (param, dtype) in enumerate(zip(tree.leaves, tree.compute_dtypes(), strict=True)):
-            master = masters[i]
-            weights = param if master is None else precision.trusted_weights(master, param)
-            decay = self.weight_decay if decayed[i] else 0.0
-            ids, values = (
-                merged(grads[i], self.backend) if is_sparse(grads[i]) else (None, grads[i])
-            )
-            leaf = Leaf(
-                param=weights.astype(dtype),
-                grad_values=values.astype(dtype),
+        for i, (grad, dtype) in enumerate(zip(grads, tree.compute_dtypes(), strict=True)):
+            ids, values = merged(grad, self.backend) if is_sparse(grad) else (None, grad)
+            leaf = Stored(
+                param=tree.leaves[i],
+                master=masters[i],
+                grad_values=values if precision.is_16_bit(values.dtype) else values.astype(dtype),
                 grad_ids=ids,
                 slots={name: arrays[i] for name, arrays in slots.items()},
-                weight_decay=as_dtype(decay, precision.real_dtype(dtype)),
                 masks={name: values[i] for name, values in masks.items()},
-                converted=param.dtype != dtype or (ids is None and values.dtype != dtype),
             )
             leaves.append(leaf)
         return leaves
 
-    def _solve(self, leaves: list[Leaf], count: jax.Array, skip: Skip) -> list[Move]:
-        """Runs the equations once for each precision in the tree."""
+    def _advance(self, leaves: list[Stored], count: jax.Array, skip: Skip, apply: bool) -> Advanced:
+        """Runs the rule once for each precision and back end in the tree."""
         lr = self.learning_rate
         if callable(lr):
             lr = arguments.number("The learning_rate schedule's value", lr(count), NON_NEGATIVE)
+        native = kernels.takes(self.rule, self.backend, self.axis_name, leaves, apply)
         groups: dict[Any, list[int]] = {}
         for i, leaf in enumerate(leaves):
-            groups.setdefault(precision.real_dtype(leaf.param.dtype), []).append(i)
-        moves: dict[int, Move] = {}
-        for dtype, members in groups.items():
-            hyper = jax.tree.map(functools.partial(as_dtype, dtype=dtype), self.rule.hyper)
-            t = count.astype(dtype) + 1
-            step = Step(as_dtype(lr, dtype), t, skip, self.axis_name, self.backend)
-            solved = self.rule.equations(hyper, step, [leaves[i] for i in members])
-            moves.update(zip(members, solved, strict=True))
-        return [moves[i] for i in range(len(leaves))]
+            groups.setdefault((precision.real_dtype(leaf.dtype), native[i]), []).append(i)
+
+        on_xla = functools.partial(advance, self.rule, apply)
+        in_kernel = functools.partial(kernels.advance, self.rule, apply)
+        parts = []
+        for (dtype, is_native), members in groups.items():
+            numbers = self.rule.hyper, lr, self.weight_decay
+            hyper, *rates = jax.tree.map(functools.partial(as_dtype, dtype=dtype), numbers)
+            step = Step(rates[0], rates[1], count.astype(dtype) + 1, skip, self.axis_name)
+            backend = self.backend if is_native else "xla"
+            group = [leaves[i] for i in members]
+            parts.append(dispatch.call(backend, in_kernel, on_xla, hyper, step, group))
+        return joined(parts, [i for members in groups.values() for i in members])
 
 
 def own_optimizer(tx: optax.GradientTransformation) -> Optimizer | None:
@@ -215,18 +196,3 @@ def _slot_dtypes(slot: Slot, tree: ParamTree) -> list[Any]:
 def _full_like(param: jax.Array, dtype: Any, value: Scalar) -> jax.Array:
     # Under jit, only a data dependence gives the result its parameter's sharding.
     return jnp.where(False, jnp.real(param).astype(dtype), jnp.asarray(value, dtype))
-
-
-def _as_update(
-    param: jax.Array, change: jax.Array, master: jax.Array | None, skip: Skip
-) -> jax.Array:
-    if master is None:
-        return update_unless_skipped(skip, change.astype(param.dtype))
-    return update_unless_skipped(skip, precision.update_towards(master, param))
-
-
-def _as_param(
-    param: jax.Array, change: jax.Array, master: jax.Array | None, skip: Skip
-) -> jax.Array:
-    moved = param + change.astype(param.dtype) if master is None else master.astype(param.dtype)
-    return unless_skipped(skip, moved, param)

@@ -1,36 +1,78 @@
-"""Shares a tree's leaves between a native kernel and XLA."""
+"""Steps leaves in a rule's native kernel. This is the Python side of leaves.h."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from jaxopt_kernels._src.core.rule import Leaf, Step
-from jaxopt_kernels._src.native import dispatch
-
-# From the optimizer's numbers, the step and some leaves, one result for each leaf.
-Pass = Callable[[Any, Step, list[Leaf]], list[Any]]
-
-
-class Kernel(NamedTuple):
-    """A pass over leaves, as XLA defines it and in native code for those that it `handles`."""
-
-    xla: Pass
-    native: Pass
-    handles: Callable[[Leaf], bool]
+from jaxopt_kernels._src.core.arguments import is_known
+from jaxopt_kernels._src.core.collectives import AxisName
+from jaxopt_kernels._src.core.rule import Kernel, Rule, Step
+from jaxopt_kernels._src.core.stored import Advanced, Outcome, Stored, outcome
+from jaxopt_kernels._src.native import dispatch, library
 
 
-def run_on_leaves(kernel: Kernel, numbers: Any, step: Step, leaves: list[Leaf]) -> list[Any]:
+def takes(
+    rule: Rule, backend: str, axis_name: AxisName, leaves: list[Stored], apply: bool
+) -> list[bool]:
+    """For each leaf, whether it goes to the kernel."""
+    kernel = rule.kernel
+    if not leaves or kernel is None or not (apply or kernel.finish):
+        return [False] * len(leaves)
     fits = [
-        not leaf.converted and not jnp.iscomplexobj(leaf.param) and kernel.handles(leaf)
+        not (jnp.iscomplexobj(leaf.param) or leaf.masks.get(kernel.excluding_mask or ""))
         for leaf in leaves
     ]
-    if not dispatch.use_native(step.backend, applies=any(fits)):
-        return kernel.xla(numbers, step, leaves)
-    native = functools.partial(dispatch.call, step.backend, kernel.native, kernel.xla)
-    results = {
-        fit: iter(run(numbers, step, [x for x, f in zip(leaves, fits, strict=True) if f == fit]))
-        for fit, run in ((True, native), (False, kernel.xla))
-    }
-    return [next(results[fit]) for fit in fits]
+    native = dispatch.use_native(backend, leaves, applies=any(fits) and axis_name is None)
+    return [native and fit for fit in fits]
+
+
+def advance(rule: Rule, apply: bool, hyper: Any, step: Step, leaves: list[Stored]) -> Advanced:
+    """`stored.advance`, with one call for all leaves."""
+    kernel = rule.kernel
+    assert kernel is not None
+    names = [name for name, slot in rule.slots.items() if slot is not None]
+    dtype = leaves[0].dtype
+    operands = [
+        jnp.asarray([step.weight_decay, *kernel.numbers(hyper, step)], dtype),
+        jnp.asarray(False if step.skip is None else step.skip),
+    ]
+    written: list[int] = []
+    for leaf in leaves:
+        weights = [leaf.param] if leaf.master is None else [leaf.param, leaf.master]
+        first = len(operands) + (0 if apply else len(weights))
+        operands += weights + [leaf.slots[name] for name in names]
+        written += range(first, len(operands))
+        operands += [x for x in (leaf.grad_ids, leaf.grad_values) if x is not None]
+    log, *arrays = library.call(
+        kernel.name,
+        operands,
+        results=[jax.ShapeDtypeStruct((len(leaves),), dtype), *(operands[i] for i in written)],
+        options=[apply, len(names), *(_flags(kernel, step, leaf) for leaf in leaves)],
+        in_place={operand: result for result, operand in enumerate(written, 1)},
+    )
+
+    results, outcomes = iter(arrays), []
+    for leaf in leaves:
+        param = next(results) if apply else leaf.param
+        master = next(results) if apply and leaf.master is not None else leaf.master
+        outcomes.append(Outcome(param, master, {name: next(results) for name in names}))
+    if not apply and kernel.finish:
+        settled = [
+            dataclasses.replace(leaf.widened(step), slots=new.slots, settled=new.slots)
+            for leaf, new in zip(leaves, outcomes, strict=True)
+        ]
+        moves = kernel.finish(hyper, step, settled, log)
+        outcomes = [outcome(step, *pair, apply) for pair in zip(leaves, moves, strict=True)]
+    return outcomes, log.astype(jnp.float32) if rule.logged_field else None
+
+
+def _flags(kernel: Kernel, step: Step, leaf: Stored) -> int:
+    bits = (
+        leaf.master is not None,
+        leaf.grad_ids is not None,
+        leaf.masks["weight_decay_mask"] and not is_known(step.weight_decay, 0),
+        leaf.masks.get(kernel.selecting_mask or "", False),
+    )
+    return sum(bit << position for position, bit in enumerate(bits))

@@ -19,13 +19,12 @@ class Step:
     """What all leaves share in one step. Its numbers have the leaves' real dtype."""
 
     lr: Scalar
+    weight_decay: Scalar
     t: jax.Array
     skip: Skip
     axis_name: AxisName = dataclasses.field(metadata={"static": True})
-    backend: str = dataclasses.field(metadata={"static": True})
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Leaf:
     """One parameter with its gradient and state, all in float32 or wider."""
@@ -37,10 +36,8 @@ class Leaf:
     slots: dict[str, jax.Array]
     weight_decay: Scalar
     masks: dict[str, bool]
-    # Whether param or grad is computed from what is stored. XLA fuses that; a kernel needs a copy.
-    converted: bool = dataclasses.field(metadata={"static": True})
-    # For a sparse gradient: see `rereading` and `leafwise`.
-    reading: int = dataclasses.field(default=0, metadata={"static": True})
+    reading: int = 0  # See `rereading`.
+    # New state that is already known, and that `store` takes in place of what it is given.
     settled: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
 
     @property
@@ -92,6 +89,17 @@ class Slot(NamedTuple):
 Equations = Callable[[Any, Step, list[Leaf]], list[Move]]
 
 
+class Kernel(NamedTuple):
+    """A rule's native form. `step` runs wholly in it; `update` uses it to advance the state."""
+
+    name: str
+    numbers: Callable[[Any, Step], list[Scalar]]  # From the rule's `hyper`, in the C++'s order.
+    # The moves of leaves with settled slots, given the kernel's log. None where XLA is as fast.
+    finish: Callable[[Any, Step, list[Leaf], jax.Array], list[Move]] | None = None
+    selecting_mask: str | None = None  # Passed to the kernel.
+    excluding_mask: str | None = None  # Leaves for XLA.
+
+
 class Rule(NamedTuple):
     """An optimizer, less everything that optimizers share."""
 
@@ -102,7 +110,7 @@ class Rule(NamedTuple):
     slots: Mapping[str, Slot | None]  # None for a field that these options leave unused.
     masks: Mapping[str, tuple[Mask, bool]] = {}  # Each with the value that None stands for.
     logged_field: str | None = None
-    has_kernel: bool = False
+    kernel: Kernel | None = None
 
 
 def leafwise(equations: Callable[[Any, Step, Leaf], Move]) -> Equations:

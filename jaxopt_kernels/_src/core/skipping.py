@@ -9,6 +9,7 @@ import optax
 
 from jaxopt_kernels._src.core.collectives import AxisName, any_shard, sharded_like
 from jaxopt_kernels._src.core.precision import compute_dtype, negative_zero
+from jaxopt_kernels._src.native import dispatch, library
 from jaxopt_kernels._src.row_sparse import is_sparse, nonzero_part
 
 # A boolean scalar, or None when the step is known to be applied.
@@ -23,11 +24,26 @@ def all_finite(tree: Any, *, axis_name: AxisName = None) -> jax.Array:
     False
     """
     leaves = [nonzero_part(leaf) for leaf in jax.tree.leaves(tree, is_sparse)]
-    flags = [jnp.isfinite(x).all() for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact)]
-    return ~any_shard(~functools.reduce(jnp.logical_and, flags, jnp.asarray(True)), axis_name)
+    return ~any_shard(~_are_finite(leaves, "auto"), axis_name)
 
 
-def should_skip(skip_update: Any, checked_grads: Any, axis_name: AxisName) -> Skip:
+def _are_finite(arrays: list[jax.Array], backend: str) -> jax.Array:
+    def on_xla(arrays: list[jax.Array]) -> jax.Array:
+        flags = [jnp.isfinite(x).all() for x in arrays]
+        return functools.reduce(jnp.logical_and, flags, jnp.asarray(True))
+
+    def in_kernel(arrays: list[jax.Array]) -> jax.Array:
+        return library.call("jk_all_finite", arrays, [jax.ShapeDtypeStruct((), bool)])[0]
+
+    arrays = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
+    if not arrays or not all(x.dtype in library.FLOATS for x in arrays):
+        return on_xla(arrays)
+    return dispatch.call(backend, in_kernel, on_xla, jax.lax.stop_gradient(arrays))
+
+
+def should_skip(
+    skip_update: Any, checked_grads: list[jax.Array] | None, axis_name: AxisName, backend: str
+) -> Skip:
     """Combines the user's flag with a finite check of `checked_grads`, unless that is None."""
     skip = None
     if skip_update is not False and skip_update is not None:
@@ -39,7 +55,7 @@ def should_skip(skip_update: Any, checked_grads: Any, axis_name: AxisName) -> Sk
             )
         skip = skip.astype(bool)
     if checked_grads is not None:
-        nonfinite = ~all_finite(checked_grads)
+        nonfinite = ~_are_finite(checked_grads, backend)
         skip = nonfinite if skip is None else skip | nonfinite
     return None if skip is None else any_shard(skip, axis_name)
 

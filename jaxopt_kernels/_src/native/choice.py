@@ -20,18 +20,59 @@ def on_one_cpu(
     definition: Callable[..., Result],
     *args: Any,
     elsewhere: Callable[[], None] = lambda: None,
+    tuned_value: bool = False,
 ) -> Result:
     """Returns `tuned(*args)` on one CPU device, and `definition(*args)` everywhere else.
 
     Neither may close over a traced value. Leaves of `args` that are not arrays stay static.
-    `elsewhere` is called when the devices, rather than a transformation, rule `tuned` out.
+    `elsewhere` is called when the devices, rather than a transformation, rule `tuned` out. With
+    `tuned_value`, differentiation takes only the derivative from the definition.
     """
+    if not may_be_on_one_device(args):
+        elsewhere()
+        return definition(*args)
+    return _bind(tuned, definition, args, elsewhere=elsewhere, tuned_value=tuned_value)
+
+
+def with_transpose(
+    linear: Callable[[Any, Any], jax.Array],
+    transpose: Callable[[Any, jax.Array], Any],
+    fixed: Any,
+    moving: Any,
+) -> jax.Array:
+    """`linear(fixed, moving)`, whose reverse mode runs `transpose(fixed, cotangent)`.
+
+    Unlike a `custom_vjp`, this leaves forward mode working. All leaves must be arrays.
+    """
+    structure, count = jax.tree.structure(fixed), len(jax.tree.leaves(fixed))
+
+    def flat_transpose(cotangent: Any, arrays: Sequence[Any]) -> list[Any]:
+        if isinstance(cotangent, ad.Zero):
+            return [None] * len(arrays)
+        pulled = transpose(jax.tree.unflatten(structure, arrays[:count]), cotangent)
+        pairs = zip(arrays, [None] * count + jax.tree.leaves(pulled), strict=True)
+        return [ct if ad.is_undefined_primal(x) else None for x, ct in pairs]
+
+    return _bind(linear, linear, (fixed, moving), transpose=flat_transpose)
+
+
+def may_be_on_one_device(tree: Any) -> bool:
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return bool(arrays) and all(jax.typeof(x).sharding.mesh.empty for x in arrays)
+
+
+def _bind(
+    tuned: Callable[..., Result],
+    definition: Callable[..., Result],
+    args: Any,
+    *,
+    elsewhere: Callable[[], None] = lambda: None,
+    tuned_value: bool = False,
+    transpose: Any = None,
+) -> Result:
     leaves, structure = jax.tree.flatten(args)
     operands = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
     static = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
-    if not operands or any(not jax.typeof(x).sharding.mesh.empty for x in operands):
-        elsewhere()
-        return definition(*args)
 
     def unflatten(arrays: Sequence[jax.Array]) -> Any:
         rest = iter(arrays)
@@ -44,6 +85,8 @@ def on_one_cpu(
         tuned=jaxpr_as_fun(program),
         definition=lambda *arrays: jax.tree.leaves(definition(*unflatten(arrays))),
         elsewhere=elsewhere,
+        tuned_value=tuned_value,
+        transpose=transpose,
         avals=tuple(program.out_avals),
     )
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -77,17 +120,16 @@ def _lower(
     return mlir.lower_fun(definition)(context, *values)
 
 
-def _differentiate(
-    primals: Sequence[Any], tangents: Sequence[Any], *, definition: Flat, **_: Any
-) -> Any:
+def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     # Zero tangents stay out: times an infinite derivative they would give NaN.
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def of_moving(*values: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(moving, values, strict=True))
-        return definition(*(replaced.get(i, primal) for i, primal in enumerate(primals)))
+        return params["definition"](*(replaced.get(i, primal) for i, primal in enumerate(primals)))
 
-    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+    values, dots = jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return _choice_p.bind(*primals, **params) if params["tuned_value"] else values, dots
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, definition: Flat, **_: Any) -> Any:
@@ -101,4 +143,5 @@ _choice_p.def_impl(_run_eagerly)
 _choice_p.def_abstract_eval(lambda *_, avals, **__: avals)
 mlir.register_lowering(_choice_p, _lower)
 ad.primitive_jvps[_choice_p] = _differentiate
+ad.primitive_transposes[_choice_p] = lambda cts, *arrays, transpose, **_: transpose(*cts, arrays)
 batching.primitive_batchers[_choice_p] = _batch

@@ -5,37 +5,43 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxopt_kernels._src.native import library
-from jaxopt_kernels._src.native.choice import Result, on_one_cpu
+from jaxopt_kernels._src.native.choice import Result, may_be_on_one_device, on_one_cpu
 
 # A private value of `backend` for tests and benchmarks: raise rather than fall back.
 REQUIRE_NATIVE = "_native"
+_ELSEWHERE = "the program is exported, or is not for one CPU device."
 
 
-def check_backend(backend: str, *, has_kernel: bool) -> None:
+def check_backend(backend: str) -> None:
     if backend not in ("auto", "xla", REQUIRE_NATIVE):
         raise ValueError(f"backend must be 'auto' or 'xla', got {backend!r}.")
-    if not has_kernel:
-        _fall_back(backend, "this operation has no native kernel.")
 
 
-def use_native(backend: str, *, applies: bool) -> bool:
-    """Whether to go through `call`, given whether the kernel handles any of the input."""
+def use_native(backend: str, args: Any, *, applies: bool = True) -> bool:
+    """Whether a kernel may run on these arguments, given whether it handles their kind."""
     if backend == "xla":
         return False
     if not applies:
-        _fall_back(backend, "no input is of a kind that the kernel handles.")
-        return False
-    if unavailable := library.why_unavailable():
-        _fall_back(backend, unavailable)
-    return not unavailable
+        reason: str | None = "no input is of a kind that the kernel handles."
+    else:
+        reason = library.why_unavailable() if may_be_on_one_device(args) else _ELSEWHERE
+    if reason:
+        _fall_back(backend, reason)
+    return not reason
 
 
 def call(
-    backend: str, kernel: Callable[..., Result], xla: Callable[..., Result], *args: Any
+    backend: str,
+    kernel: Callable[..., Result],
+    xla: Callable[..., Result],
+    *args: Any,
+    tuned_value: bool = False,
 ) -> Result:
     """Runs the kernel on one CPU device. Across several, it would gather its operands."""
-    reason = "the program is exported, or is not for one CPU device."
-    return on_one_cpu(kernel, xla, *args, elsewhere=functools.partial(_fall_back, backend, reason))
+    if not use_native(backend, args):
+        return xla(*args)
+    elsewhere = functools.partial(_fall_back, backend, _ELSEWHERE)
+    return on_one_cpu(kernel, xla, *args, elsewhere=elsewhere, tuned_value=tuned_value)
 
 
 def _fall_back(backend: str, reason: str) -> None:

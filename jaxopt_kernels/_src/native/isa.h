@@ -1,8 +1,15 @@
-// Runs a loop compiled for the instruction set chosen at run time.
+// Loops that vectorise, compiled for the instruction set chosen at run time.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+
+// Iterations do not depend on each other, whatever their pointers look like.
+#if defined(__clang__)
+#define JK_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define JK_INDEPENDENT _Pragma("GCC ivdep")
+#endif
 
 namespace jk {
 
@@ -11,7 +18,7 @@ enum Isa : int32_t { kBaseline, kAvx2, kAvx512 };
 
 inline Isa BestIsa() {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f")) return kAvx512;
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return kAvx512;
   if (__builtin_cpu_supports("avx2")) return kAvx2;
 #endif
   return kBaseline;
@@ -20,11 +27,14 @@ inline Isa BestIsa() {
 // `flatten` inlines the loop, which is then compiled for the wrapper's target.
 #if defined(__x86_64__)
 template <typename Loop>
-__attribute__((target("avx512f"), flatten)) void RunAvx512(const Loop& loop) { loop(); }
+__attribute__((target("avx512bw,avx512vl"), flatten)) void RunAvx512(const Loop& loop) { loop(); }
 
 template <typename Loop>
 __attribute__((target("avx2"), flatten)) void RunAvx2(const Loop& loop) { loop(); }
 #endif
+
+template <typename Loop>
+__attribute__((flatten)) void RunBaseline(const Loop& loop) { loop(); }
 
 template <typename Loop>
 void RunVectorised([[maybe_unused]] int32_t max_isa, const Loop& loop) {
@@ -33,7 +43,35 @@ void RunVectorised([[maybe_unused]] int32_t max_isa, const Loop& loop) {
   if (isa == kAvx512) return RunAvx512(loop);
   if (isa == kAvx2) return RunAvx2(loop);
 #endif
-  loop();
+  RunBaseline(loop);
+}
+
+// Calls element(i) for each i below size. It is copied so that stores cannot reach its captures.
+template <typename Element>
+void ForEach(int64_t size, const Element element) {
+  JK_INDEPENDENT
+  for (int64_t i = 0; i < size; ++i) element(i);
+}
+
+// Sums keep one accumulator per lane of the widest vector, so every instruction set adds alike.
+inline constexpr int kLanes = 16;
+
+// Calls element(i, i % kLanes) for each i below size.
+template <typename Element>
+void ForEachLane(int64_t size, const Element element) {
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) {
+    JK_INDEPENDENT
+#pragma GCC unroll 1  // Unrolled, it would no longer be a loop to vectorise.
+    for (int lane = 0; lane < kLanes; ++lane) element(i + lane, lane);
+  }
+  for (int lane = 0; i + lane < size; ++lane) element(i + lane, lane);
+}
+
+inline double SumOfLanes(const double* lanes) {
+  double sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
+  return sum;
 }
 
 }  // namespace jk

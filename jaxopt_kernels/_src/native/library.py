@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,13 @@ import jax
 import numpy as np
 
 INSTRUCTION_SETS = ("baseline", "AVX2", "AVX-512")
+FLOATS = tuple(map(np.dtype, (jax.dtypes.bfloat16, np.float16, np.float32, np.float64)))
 _LIBRARY = Path(__file__).with_name("libkernels.so")
-_KERNELS = ("jk_lamb_moments", "jk_merge_rows", "jk_take_rows", "jk_put_rows")
+_KERNELS = (
+    *("jk_momentum", "jk_rmsprop", "jk_lamb", "jk_all_finite"),
+    *("jk_merge_rows", "jk_take_rows", "jk_put_rows"),
+    *("jk_channel_moments", "jk_channel_cotangent_sums", "jk_channel_affine", "jk_smooth_l1_sum"),
+)
 
 
 @functools.cache
@@ -43,7 +48,18 @@ def instruction_set() -> int:
     return int(_open().jk_best_isa())
 
 
-def ffi_call(name: str, results: list[Any], in_place: dict[int, int]) -> Callable[..., Any]:
-    """The bare call of a kernel; `in_place` maps operands to the results that overwrite them."""
-    call = jax.ffi.ffi_call(name, results, input_output_aliases=in_place)
-    return functools.partial(call, max_isa=np.int32(instruction_set()))
+def call(
+    name: str,
+    operands: Sequence[Any],
+    results: Sequence[Any],
+    options: Sequence[int] = (),
+    in_place: dict[int, int] | None = None,
+) -> Sequence[jax.Array]:
+    """The bare call of a kernel.
+
+    `results` give shapes and dtypes, and `in_place` maps operands to results that overwrite them.
+    """
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
+    return jax.ffi.ffi_call(name, shapes, input_output_aliases=in_place)(
+        *operands, max_isa=np.int32(instruction_set()), options=np.array(options, np.int64)
+    )

@@ -1,14 +1,13 @@
-// Checked access to a call's operands.
+// Checked access to a call's operands and results.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
-#include "xla/ffi/api/ffi.h"
+#include "floats.h"
 
 namespace jk {
-
-namespace ffi = xla::ffi;
 
 // The number of elements in one slice of axis 0.
 inline int64_t RowSize(const ffi::AnyBuffer& buffer) {
@@ -23,68 +22,84 @@ inline bool HoldsRowsOf(const ffi::AnyBuffer& block, int64_t count, const ffi::A
          block.element_type() == table.element_type();
 }
 
-// Hands out typed pointers and remembers the first mismatch. Check error() before using any.
-template <ffi::DataType dtype>
+// Hands out operands and results in order, and remembers the first mismatch. No pointer may be
+// used unless Mismatched() is false after the last one was taken.
 class Operands {
  public:
-  using T = ffi::NativeType<dtype>;
-
   Operands(ffi::RemainingArgs args, ffi::RemainingRets results) : args_(args), results_(results) {}
 
-  int64_t Size(size_t arg) {
-    auto buffer = args_.get<ffi::AnyBuffer>(arg);
-    return Require(buffer.has_value(), "operand", arg, "is missing") ? buffer->element_count() : 0;
+  bool HasNext() const { return next_arg_ < args_.size() && error_.success(); }
+
+  // The size, dtype and row size of the next operand.
+  int64_t NextSize() const { return Next() ? Next()->element_count() : 0; }
+  ffi::DataType NextDtype() const { return Next() ? Next()->element_type() : ffi::F32; }
+  int64_t NextRowSize() const { return Next() ? RowSize(*Next()) : 0; }
+
+  Floats Input(ffi::DataType dtype, int64_t size) {
+    const auto buffer = Next();
+    return Checked(buffer ? &*buffer : nullptr, dtype, size, "operand", next_arg_++);
   }
 
-  const T* Input(size_t arg, int64_t size) {
-    auto buffer = args_.get<ffi::AnyBuffer>(arg);
-    const bool fits = buffer.has_value() && Fits(*buffer, size);
-    return Require(fits, "operand", arg, "has the wrong dtype or size") ? Data(*buffer) : nullptr;
+  Floats Output(ffi::DataType dtype, int64_t size) {
+    auto result = results_.get<ffi::AnyBuffer>(next_result_);
+    return Checked(result.has_value() ? &**result : nullptr, dtype, size, "result", next_result_++);
   }
 
-  const int32_t* Ids(size_t arg, int64_t size) {
-    auto buffer = args_.get<ffi::BufferR1<ffi::S32>>(arg);
-    const bool fits = buffer.has_value() && static_cast<int64_t>(buffer->element_count()) == size;
-    return Require(fits, "operand", arg, "is not a vector of ids") ? buffer->typed_data() : nullptr;
+  Floats AnyFloats(int64_t size) {
+    const ffi::DataType dtype = NextDtype();
+    const bool wide = dtype == ffi::F32 || dtype == ffi::F64;
+    Require(wide || dtype == ffi::F16 || dtype == ffi::BF16, "an operand has the wrong dtype");
+    return Input(dtype, size);
   }
 
-  int64_t RowSize(size_t arg) {
-    auto buffer = args_.get<ffi::AnyBuffer>(arg);
-    return Require(buffer.has_value(), "operand", arg, "is missing") ? jk::RowSize(*buffer) : 0;
+  template <typename T>
+  T* Input(int64_t size) {
+    return static_cast<T*>(Input(kDtype<T>, size).data);
   }
 
-  T* Output(size_t result, int64_t size) {
-    auto buffer = results_.get<ffi::AnyBuffer>(result);
-    const bool fits = buffer.has_value() && Fits(**buffer, size);
-    return Require(fits, "result", result, "has the wrong dtype or size") ? Data(**buffer) : nullptr;
+  template <typename T>
+  T* Output(int64_t size) {
+    return static_cast<T*>(Output(kDtype<T>, size).data);
   }
 
-  T* InPlace(size_t arg, size_t result, int64_t size) {
-    const T* input = Input(arg, size);
-    T* output = Output(result, size);
-    Require(size == 0 || input == output, "operand", arg, "is not aliased to its result");
-    return output;
+  // Takes the next result, which must be this operand's own memory.
+  void Overwrite(const Floats& operand) {
+    const bool same = Output(operand.dtype, operand.size).data == operand.data;
+    Require(same || operand.size == 0, "an operand is not aliased to its result");
+  }
+
+  void Require(bool holds, const char* problem) {
+    if (!holds && error_.success()) error_ = ffi::Error::InvalidArgument(problem);
+  }
+
+  bool Mismatched() {
+    Require(next_arg_ == args_.size() && next_result_ == results_.size(),
+            "there are too many operands or results");
+    return error_.failure();
   }
 
   const ffi::Error& error() const { return error_; }
 
  private:
-  static bool Fits(const ffi::AnyBuffer& buffer, int64_t size) {
-    return buffer.element_type() == dtype && static_cast<int64_t>(buffer.element_count()) == size;
+  std::optional<ffi::AnyBuffer> Next() const {
+    auto buffer = args_.get<ffi::AnyBuffer>(next_arg_);
+    return buffer.has_value() ? std::optional(*buffer) : std::nullopt;
   }
 
-  static T* Data(const ffi::AnyBuffer& buffer) { return static_cast<T*>(buffer.untyped_data()); }
-
-  bool Require(bool holds, const char* kind, size_t index, const char* problem) {
-    if (!holds && error_.success()) {
-      error_ = ffi::Error::InvalidArgument(std::string(kind) + " " + std::to_string(index) + " " +
-                                           problem);
+  Floats Checked(const ffi::AnyBuffer* buffer, ffi::DataType dtype, int64_t size, const char* kind,
+                 size_t index) {
+    if (buffer && buffer->element_type() == dtype &&
+        static_cast<int64_t>(buffer->element_count()) == size) {
+      return {buffer->untyped_data(), dtype, size};
     }
-    return holds;
+    const char* problem = buffer ? " has the wrong dtype or size" : " is missing";
+    Require(false, (kind + (" " + std::to_string(index)) + problem).c_str());
+    return {};
   }
 
   ffi::RemainingArgs args_;
   ffi::RemainingRets results_;
+  size_t next_arg_ = 0, next_result_ = 0;
   ffi::Error error_;
 };
 

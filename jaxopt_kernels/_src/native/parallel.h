@@ -1,4 +1,4 @@
-// Splits leaves into chunks and runs them on XLA's thread pool.
+// Splits work into fixed tasks and runs them on XLA's thread pool.
 #pragma once
 
 #include <algorithm>
@@ -18,6 +18,8 @@ inline constexpr int64_t kChunkSize = 16384;
 // Waking a thread costs about as much as this many elements.
 inline constexpr int64_t kMinElementsPerThread = 4 * kChunkSize;
 
+inline int64_t CeilDivide(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 struct Chunk {
   size_t leaf;
   int64_t begin, size;
@@ -29,35 +31,35 @@ inline void AppendChunks(size_t leaf, int64_t size, std::vector<Chunk>& chunks) 
   }
 }
 
-// Calls work(i) for each chunk i, and returns when all are done. The caller takes chunks too and
-// waits only for those already running, so a busy or one-thread pool cannot deadlock it.
+// Calls work(i) for each task i, and returns when all are done. The caller takes tasks too and
+// waits only for those already running, so a busy or one-thread pool cannot deadlock it. Tasks
+// start in order, so one may wait for an earlier one.
 template <typename Work>
-void ForEachChunk(xla::ffi::ThreadPool& pool, const std::vector<Chunk>& chunks, const Work& work) {
+void ForEachTask(xla::ffi::ThreadPool& pool, size_t count, int64_t elements, const Work& work) {
+  const int64_t threads = std::min(pool.num_threads(), elements / kMinElementsPerThread);
   struct Progress {
     std::atomic<size_t> next{0}, done{0};
   };
   // Shared, because a helper may start after this call has returned. It then finds no work.
   auto progress = std::make_shared<Progress>();
-  const size_t count = chunks.size();
   auto drain = [progress, count, work = &work] {
     for (size_t i; (i = progress->next.fetch_add(1)) < count; progress->done.fetch_add(1)) {
       (*work)(i);
     }
   };
 
-  int64_t elements = 0;
-  for (const Chunk& chunk : chunks) elements += chunk.size;
-  const int64_t threads = std::min(pool.num_threads(), elements / kMinElementsPerThread);
-  std::fenv_t callers;  // Helpers must flush subnormals exactly as the caller does.
-  std::fegetenv(&callers);
-  for (int64_t helper = 1; helper < threads; ++helper) {
-    pool.Schedule([drain, callers] {
-      std::fenv_t own;
-      std::fegetenv(&own);
-      std::fesetenv(&callers);
-      drain();
-      std::fesetenv(&own);
-    });
+  if (threads > 1) {
+    std::fenv_t callers;  // Helpers must flush subnormals exactly as the caller does.
+    std::fegetenv(&callers);
+    for (int64_t helper = 1; helper < threads; ++helper) {
+      pool.Schedule([drain, callers] {
+        std::fenv_t own;
+        std::fegetenv(&own);
+        std::fesetenv(&callers);
+        drain();
+        std::fesetenv(&own);
+      });
+    }
   }
   drain();
   while (progress->done.load() < count) std::this_thread::yield();
@@ -66,11 +68,10 @@ void ForEachChunk(xla::ffi::ThreadPool& pool, const std::vector<Chunk>& chunks, 
 // Calls work(i) for each of `count` rows. A row belongs to the chunk in which it starts.
 template <typename Work>
 void ForEachRow(xla::ffi::ThreadPool& pool, int64_t count, int64_t row_size, const Work& work) {
-  std::vector<Chunk> chunks;
-  AppendChunks(0, count * row_size, chunks);
-  ForEachChunk(pool, chunks, [&](size_t i) {
-    const int64_t begin = chunks[i].begin, end = begin + chunks[i].size;
-    for (int64_t row = (begin + row_size - 1) / row_size; row * row_size < end; ++row) work(row);
+  const int64_t size = count * row_size;
+  ForEachTask(pool, CeilDivide(size, kChunkSize), size, [&](int64_t chunk) {
+    const int64_t begin = chunk * kChunkSize, end = std::min(begin + kChunkSize, size);
+    for (int64_t row = CeilDivide(begin, row_size); row * row_size < end; ++row) work(row);
   });
 }
 

@@ -1,6 +1,7 @@
 """LAMB: Adam's direction, scaled for each layer to the size of its weights."""
 
-import dataclasses
+import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,12 +20,10 @@ from jaxopt_kernels._src.core.arguments import (
 )
 from jaxopt_kernels._src.core.collectives import AxisName, split_axes
 from jaxopt_kernels._src.core.driver import LearningRate, Optimizer
-from jaxopt_kernels._src.core.kernels import Kernel, run_on_leaves
 from jaxopt_kernels._src.core.masks import Mask, guard_mask_functions
 from jaxopt_kernels._src.core.numerics import divide, one_minus_power, sqrt, square
 from jaxopt_kernels._src.core.reductions import fused_sums
-from jaxopt_kernels._src.core.rule import Leaf, Move, Rule, Slot, Step
-from jaxopt_kernels._src.native.lamb_moments import lamb_moments
+from jaxopt_kernels._src.core.rule import Kernel, Leaf, Move, Rule, Slot, Step
 
 
 class LambState(NamedTuple):
@@ -51,80 +50,76 @@ class _Hyper(NamedTuple):
     max_ratio: Scalar | None
 
 
-# A leaf's new state, with its |p|² and |u|².
-_Measured = tuple[dict[str, jax.Array], tuple[jax.Array, ...]]
-
-
 def _equations(h: _Hyper, step: Step, leaves: list[Leaf]) -> list[Move]:
-    debias = 1 / one_minus_power(h.b1, step.t), 1 / one_minus_power(h.b2, step.t)
-    measured = run_on_leaves(_FIRST_PASS, (h, debias), step, leaves)
-    root_debias = jnp.sqrt(debias[1])
-    moves = []
-    for old, (slots, squared_norms) in zip(leaves, measured, strict=True):
-        leaf = dataclasses.replace(old, slots=slots)
-        r, logged = _trust_ratio(h, step, leaf, squared_norms)
-        # u again, with its root taken differently: XLA would store an equal expression between
-        # the two passes, which costs more than computing it twice.
-        u = leaf.plus_decay(
-            divide(slots["mu"] * debias[0], sqrt(slots["nu"]) * root_debias + h.eps, h.eps)
-        )
-        moves.append(Move(-step.lr * r * u, leaf, logged))
-    return moves
-
-
-def _moments_and_norms(numbers: Any, step: Step, leaves: list[Leaf]) -> list[_Measured]:
-    h, debias = numbers
-    slots, squares = [], []
+    debias = _debias(h, step)
+    advanced, squares = [], []
     for leaf in (x.shielded(step) for x in leaves):
         m = h.b1 * leaf.slots["mu"] + (1 - h.b1) * leaf.grad
         v = h.b2 * leaf.slots["nu"] + (1 - h.b2) * square(leaf.rereading().grad)
-        new = leaf.store(step, mu=m, nu=v).slots
-        u = leaf.plus_decay(
-            divide(new["mu"] * debias[0], sqrt(new["nu"] * debias[1]) + h.eps, h.eps)
-        )
-        slots.append(new)
+        leaf = leaf.store(step, mu=m, nu=v)
+        m, v = leaf.slots["mu"], leaf.slots["nu"]
+        u = leaf.plus_decay(divide(m * debias[0], sqrt(v * debias[1]) + h.eps, h.eps))
+        advanced.append(leaf)
         squares.append((square(leaf.param), square(u)))
-    return list(zip(slots, fused_sums(squares, list(map(_is_sliced, leaves))), strict=True))
+    squared_norms = fused_sums(squares, list(map(_is_sliced, leaves)))
+    ratios = [_trust_ratio(h, step, *pair) for pair in zip(advanced, squared_norms, strict=True)]
+    return _moves(h, step, advanced, ratios)
 
 
-def _moments_and_norms_natively(numbers: Any, step: Step, leaves: list[Leaf]) -> list[_Measured]:
-    h, debias = numbers
-    moments, squared_norms = lamb_moments(
-        skip=False if step.skip is None else step.skip,
-        coefficients=[h.b1, 1 - h.b1, h.b2, 1 - h.b2, *debias, h.eps],
-        decays=[leaf.weight_decay for leaf in leaves],
-        leaves=[(x.param, x.grad_values, x.slots["mu"], x.slots["nu"]) for x in leaves],
-        ids=[leaf.grad_ids for leaf in leaves],
-    )
-    return [({"mu": m, "nu": v}, tuple(squared_norms[i])) for i, (m, v) in enumerate(moments)]
+def _moves(h: _Hyper, step: Step, leaves: list[Leaf], ratios: Iterable[Scalar]) -> list[Move]:
+    """The second pass, from the new moments."""
+    debias = _debias(h, step)
+    root_debias = jnp.sqrt(debias[1])
+    moves = []
+    for leaf, r in zip(leaves, ratios, strict=True):
+        # u again, with its root taken differently: XLA would store an equal expression between
+        # the two passes, which costs more than computing it twice.
+        m, v = leaf.slots["mu"], leaf.slots["nu"]
+        u = leaf.plus_decay(divide(m * debias[0], sqrt(v) * root_debias + h.eps, h.eps))
+        moves.append(Move(-step.lr * r * u, leaf, _logged(step, leaf, r)))
+    return moves
+
+
+def _debias(h: _Hyper, step: Step) -> tuple[jax.Array, jax.Array]:
+    return 1 / one_minus_power(h.b1, step.t), 1 / one_minus_power(h.b2, step.t)
 
 
 def _is_sliced(leaf: Leaf) -> bool:
     return leaf.masks["per_slice_mask"] and leaf.param.ndim > 0
 
 
-_FIRST_PASS = Kernel(
-    xla=_moments_and_norms,
-    native=_moments_and_norms_natively,
-    handles=lambda leaf: not _is_sliced(leaf),
-)
-
-
-def _trust_ratio(
-    h: _Hyper, step: Step, leaf: Leaf, squared_norms: tuple[jax.Array, ...]
-) -> tuple[Scalar, Scalar]:
-    """r, shaped to scale the leaf, and the one number that is logged for it."""
+def _trust_ratio(h: _Hyper, step: Step, leaf: Leaf, squared_norms: tuple[jax.Array, ...]) -> Scalar:
+    """r, shaped to scale the leaf."""
     if not leaf.masks["trust_ratio_mask"] or leaf.param.size == 0:
-        return 1.0, 1.0
+        return 1.0
     shards = split_axes(step.axis_name, leaf.param, leaf.grad_values)
     pp, uu = squared_norms if _is_sliced(leaf) else lax.psum(squared_norms, shards)
     usable = (pp > 0) & (uu > 0)
     r = jnp.sqrt(jnp.where(usable, pp, 1)) / jnp.sqrt(jnp.where(usable, uu, 1))
     if h.min_ratio is not None or h.max_ratio is not None:
         r = jnp.clip(r, h.min_ratio, h.max_ratio)
-    if _is_sliced(leaf):
-        return jnp.expand_dims(r, range(1, leaf.param.ndim)), lax.pmean(r.mean(), shards)
-    return r, r
+    return jnp.expand_dims(r, range(1, leaf.param.ndim)) if _is_sliced(leaf) else r
+
+
+def _logged(step: Step, leaf: Leaf, r: Scalar) -> Scalar:
+    if not jnp.ndim(r):
+        return r
+    return lax.pmean(jnp.mean(r), split_axes(step.axis_name, leaf.param, leaf.grad_values))
+
+
+def _kernel_numbers(h: _Hyper, step: Step) -> list[Scalar]:
+    low = 0.0 if h.min_ratio is None else h.min_ratio
+    high = math.inf if h.max_ratio is None else h.max_ratio
+    return [h.b1, 1 - h.b1, h.b2, 1 - h.b2, *_debias(h, step), h.eps, low, high, step.lr]
+
+
+_KERNEL = Kernel(
+    "jk_lamb",
+    _kernel_numbers,
+    finish=_moves,
+    selecting_mask="trust_ratio_mask",
+    excluding_mask="per_slice_mask",
+)
 
 
 @guard_mask_functions
@@ -196,7 +191,7 @@ def lamb(
             "per_slice_mask": (per_slice_mask, False),
         },
         logged_field="trust_ratio",
-        has_kernel=True,
+        kernel=_KERNEL,
     )
     return Optimizer(
         rule,

@@ -19,7 +19,7 @@ from jaxopt_kernels._src.core.arguments import (
 from jaxopt_kernels._src.core.collectives import AxisName
 from jaxopt_kernels._src.core.driver import LearningRate, Optimizer
 from jaxopt_kernels._src.core.masks import Mask, guard_mask_functions
-from jaxopt_kernels._src.core.rule import Leaf, Move, Rule, Slot, Step, leafwise
+from jaxopt_kernels._src.core.rule import Kernel, Leaf, Move, Rule, Slot, Step, leafwise
 
 
 class MomentumState(NamedTuple):
@@ -42,14 +42,19 @@ class Velocity(NamedTuple):
 
     def move(self, step: Step, leaf: Leaf, g: jax.Array) -> Move:
         push = -step.lr * g if self.lr_in_momentum else g
-        damped = push
-        if not is_known(self.dampening, 0):
-            damped = jnp.where(step.t > 1, 1 - self.dampening, 1) * push
+        damped = push if is_known(self.dampening, 0) else self._damping(step) * push
         leaf = leaf.store(step, trace=self.beta * leaf.slots["trace"] + damped)
         v = leaf.slots["trace"]
         heading = self.beta * v + push if self.nesterov else v
         change = heading if self.lr_in_momentum else -step.lr * heading
         return Move(change, leaf)
+
+    def kernel_numbers(self, step: Step) -> list[Scalar]:
+        push, pace = (-step.lr, 1.0) if self.lr_in_momentum else (1.0, -step.lr)
+        return [self.beta, push, self._damping(step), float(self.nesterov), pace]
+
+    def _damping(self, step: Step) -> Scalar:
+        return 1.0 if is_known(self.dampening, 0) else jnp.where(step.t > 1, 1 - self.dampening, 1)
 
 
 class _Hyper(NamedTuple):
@@ -60,6 +65,9 @@ class _Hyper(NamedTuple):
 def _equations(h: _Hyper, step: Step, leaf: Leaf) -> Move:
     g = leaf.grad if is_known(h.batch_size, 1) else leaf.grad / h.batch_size
     return h.velocity.move(step, leaf, leaf.plus_decay(g))
+
+
+_KERNEL = Kernel("jk_momentum", lambda h, step: [h.batch_size, *h.velocity.kernel_numbers(step)])
 
 
 @guard_mask_functions
@@ -112,8 +120,9 @@ def momentum(
         dampening=number("dampening", dampening, FRACTION),
     )
     hyper = _Hyper(number("batch_size", batch_size, POSITIVE), velocity)
+    slots = {"trace": Slot()}
     return Optimizer(
-        Rule("momentum", leafwise(_equations), hyper, MomentumState, {"trace": Slot()}),
+        Rule("momentum", leafwise(_equations), hyper, MomentumState, slots, kernel=_KERNEL),
         learning_rate,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,

@@ -11,7 +11,7 @@ from jaxopt_kernels._src.core.collectives import AxisName
 from jaxopt_kernels._src.core.driver import LearningRate, Optimizer
 from jaxopt_kernels._src.core.masks import Mask, guard_mask_functions
 from jaxopt_kernels._src.core.numerics import after, divide, sqrt, square
-from jaxopt_kernels._src.core.rule import Leaf, Move, Rule, Slot, Step, leafwise
+from jaxopt_kernels._src.core.rule import Kernel, Leaf, Move, Rule, Slot, Step, leafwise
 from jaxopt_kernels._src.optimizers.momentum import Velocity
 
 
@@ -54,6 +54,17 @@ def _equations(h: _Hyper, step: Step, leaf: Leaf) -> Move:
     if h.velocity is None:
         return Move(-step.lr * scaled, leaf)
     return h.velocity.move(step, leaf, scaled)
+
+
+def _kernel_numbers(h: _Hyper, step: Step) -> list[Scalar]:
+    eps = (h.eps, 0.0) if h.eps_in_sqrt else (0.0, h.eps)
+    flags = float(h.centered), float(h.velocity is not None)
+    velocity = h.velocity or Velocity(0.0, nesterov=False, lr_in_momentum=False)
+    return [h.decay, 1 - h.decay, *eps, *flags, *velocity.kernel_numbers(step)]
+
+
+def _finish(h: _Hyper, step: Step, leaves: list[Leaf], _: jax.Array) -> list[Move]:
+    return [_equations(h, step, leaf) for leaf in leaves]
 
 
 @guard_mask_functions
@@ -116,8 +127,10 @@ def rmsprop(
         "mu": Slot() if centered else None,
         "trace": None if velocity is None else Slot(),
     }
+    # XLA makes a pass for each slot, so with one slot a kernel has nothing to save in `update`.
+    kernel = Kernel("jk_rmsprop", _kernel_numbers, _finish if centered or velocity else None)
     return Optimizer(
-        Rule("rmsprop", leafwise(_equations), hyper, RMSPropState, slots),
+        Rule("rmsprop", leafwise(_equations), hyper, RMSPropState, slots, kernel=kernel),
         learning_rate,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,

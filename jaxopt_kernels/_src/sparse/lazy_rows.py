@@ -74,7 +74,7 @@ def lazy_rows(tx: optax.GradientTransformation) -> optax.GradientTransformationE
             ],
         )
 
-        skip = should_skip(skip_update, None, None)
+        skip = should_skip(skip_update, None, None, backend)
         if skip is not None:
             extra["skip_update"] = skip
         grads, blocks = (tree.structure.unflatten(leaves) for leaves in (grads, blocks))

@@ -14,12 +14,16 @@ from jaxopt_kernels._src.core.precision import compute_dtype
 
 
 class Moments(NamedTuple):
-    """Statistics of each channel, at x's rank, and x - mean."""
+    """Statistics of each channel, at x's rank. pivot + residual is the mean, unrounded."""
 
-    mean: jax.Array
+    pivot: jax.Array
+    residual: jax.Array
     var: jax.Array
     n: jax.Array
-    centered: jax.Array
+
+    @property
+    def mean(self) -> jax.Array:
+        return self.pivot + self.residual
 
 
 class Batch:
@@ -40,6 +44,7 @@ class Batch:
         self.batch_axes = tuple(i for i in range(x.ndim) if i != self.axis)
         self.dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.dtype(jnp.float32)
         self.mask = None if mask is None else boolean_mask("mask", mask, x.shape)
+        self.x = x.astype(self.dtype)
         self.values = self.masked(x.astype(compute_dtype(x.dtype)))
 
     def masked(self, x: jax.Array) -> jax.Array:
@@ -76,7 +81,7 @@ class Batch:
         offset = self.masked(x - pivot)
         residual = average(offset)
         var = average(offset * offset) - residual * residual
-        return Moments(pivot + residual, jnp.where(var < 0, 0, var), count, offset - residual)
+        return Moments(pivot, residual, jnp.where(var < 0, 0, var), count)
 
     def _local_count(self) -> jax.Array:
         x = self.values

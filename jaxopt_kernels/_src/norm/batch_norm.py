@@ -16,9 +16,9 @@ from jaxopt_kernels._src.core.arguments import (
     number,
 )
 from jaxopt_kernels._src.core.collectives import AxisName, sharded_like
-from jaxopt_kernels._src.core.numerics import divide, sqrt
-from jaxopt_kernels._src.moments import Batch, Moments
 from jaxopt_kernels._src.native import dispatch
+from jaxopt_kernels._src.norm.moments import Batch, Moments
+from jaxopt_kernels._src.norm.normalize import by_batch, by_statistics
 
 
 class BatchNormStats(NamedTuple):
@@ -102,25 +102,23 @@ def batch_norm(
     >>> print(y.ravel().round(3), stats.mean)
     [-1.  1.] [0.2]
     """
-    dispatch.check_backend(backend, has_kernel=False)
+    dispatch.check_backend(backend)
     batch = Batch(x, axis, mask)
     rate = number("update_rate", update_rate, FRACTION)
     epsilon = as_dtype(number("eps", eps, NON_NEGATIVE), batch.values.dtype)
     unbiased = flag("unbiased_running_var", unbiased_running_var)
     stats = _checked_stats(stats, batch)
 
+    gain = None if scale is None else batch.per_channel("scale", scale)
+    shift = None if bias is None else batch.per_channel("bias", bias)
+    numbers = gain, shift, jnp.asarray(epsilon, batch.values.dtype)
     if flag("training", training):
-        moments = batch.moments(axis_name)
-        centered, var = moments.centered, moments.var
+        y, moments = by_batch(batch, numbers, axis_name, backend)
         stats = _advance(stats, moments, rate, unbiased)
     else:
-        centered = batch.values - batch.per_channel("stats.mean", stats.mean)
-        var = batch.per_channel("stats.var", stats.var)
-    gain = jnp.ones_like(var) if scale is None else batch.per_channel("scale", scale)
-    y = centered * divide(gain, sqrt(var + epsilon), epsilon)
-    if bias is not None:
-        y += batch.per_channel("bias", bias)
-    return batch.masked(y).astype(batch.dtype), lax.stop_gradient(stats)
+        mean, var = (batch.per_channel(f"stats.{k}", x) for k, x in stats._asdict().items())
+        y = by_statistics(batch, numbers, mean, var, backend)
+    return y, lax.stop_gradient(stats)
 
 
 def _check_stats_dtype(name: str, dtype: Any) -> None:
