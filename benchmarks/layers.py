@@ -94,7 +94,7 @@ def _batch_norm(
             lambda out: [a.movedim(1, axis) if a.ndim > 1 else a for a in out],
         )
 
-    ours = functools.partial(with_ours, AUTO if training else "auto")
+    ours = functools.partial(with_ours, AUTO)
     contenders = [
         in_jax("flax", with_flax),
         *pytorch.contenders("PyTorch", with_torch),

@@ -1,6 +1,9 @@
 """Runs PyTorch on the kind of device that JAX uses, if it is installed and can."""
 
-from collections.abc import Callable
+import contextlib
+import ctypes
+import platform
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,8 @@ except ImportError:
 
 AVAILABLE = torch is not None and (ON_CPU or torch.cuda.is_available())
 NOTES = [] if AVAILABLE else ["PyTorch is left out: it is missing, or cannot use this device."]
+_GLIBC = ctypes.CDLL(None) if ON_CPU and platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def contenders(name: str, build: Callable[[], Runner], **options: Any) -> list[Contender]:
@@ -25,14 +30,30 @@ def tensor(array: np.ndarray, requires_grad: bool = False) -> Any:
     return torch.tensor(array, device="cpu" if ON_CPU else "cuda", requires_grad=requires_grad)
 
 
+@contextlib.contextmanager
+def _keeping_freed_memory() -> Iterator[None]:
+    """PyTorch's counterpart of donation: glibc would give back large results' pages every step."""
+    _mallopt({_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0})
+    yield
+    # What glibc's own adjustment arrives at in a program with large arrays.
+    _mallopt({_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 << 20})
+
+
+def _mallopt(settings: dict[int, int]) -> None:
+    if _GLIBC:
+        for setting in settings.items():
+            _GLIBC.mallopt(*setting)
+
+
 def runner(step: Callable[[], Any], outcome: Callable[[Any], list[Any]]) -> Runner:
     """`outcome` gets what the last step returned."""
     last = None
 
     def blocking_step() -> None:
         nonlocal last
-        last = None  # Freed first, so that the allocator can use its memory again.
-        last = step()
+        with _keeping_freed_memory():
+            last = None  # Freed first, so that the allocator can use its memory again.
+            last = step()
         if not ON_CPU:
             torch.cuda.synchronize()
 

@@ -13,7 +13,7 @@ import jaxopt_kernels as jk
 pytestmark = needs_native
 # Rows, channels and run, around the vector width and the sides of a block.
 SHAPES = [(1, 1, 1), (7, 15, 1), (259, 1025, 1), (4099, 17, 1), (3, 65, 17), (70, 3, 1023)]
-SHAPES += [(1, 2, 70_001), (300, 5, 2)]
+SHAPES += [(1, 2, 70_001), (300, 5, 2), (3, 7, 200_003)]  # The last is streamed to memory.
 
 
 def normalize(backend, x, scale, bias, eps=1e-5, training=True):
@@ -95,7 +95,7 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_batch_norm_transforms_as_on_xla(name):
     args = *inputs((4, 2, 3))[1:], jnp.float32(0.1)
-    ours, xla = (TRANSFORMATIONS[name](functools.partial(loss, b)) for b in ("auto", "xla"))
+    ours, xla = (TRANSFORMATIONS[name](functools.partial(loss, b)) for b in (REQUIRE_NATIVE, "xla"))
     expected = jax.jit(xla)(*args)
     assert_close(jax.jit(ours)(*args), expected, 2e-5)
     if name in ("grad", "forward_mode"):
@@ -104,7 +104,7 @@ def test_batch_norm_transforms_as_on_xla(name):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, scanned])
 def test_both_directions_run_natively(wrap):
-    gradient = jax.jit(jax.value_and_grad(wrap(functools.partial(loss, "auto"))))
+    gradient = jax.jit(jax.value_and_grad(wrap(functools.partial(loss, REQUIRE_NATIVE))))
     text = gradient.lower(*inputs((4, 2, 3))[1:]).as_text()
     counts = [text.count(f"@jk_channel_{x}") for x in ("moments", "cotangent_sums", "affine")]
     assert counts == [1, 1, 2]

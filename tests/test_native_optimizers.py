@@ -97,6 +97,20 @@ def test_16_bit_steps_have_xla_s_bits_where_the_arithmetic_is_exact(dtype, maste
     assert_same_bits(native, (params, state))
 
 
+@each_half
+@pytest.mark.parametrize("make", [jk.momentum, jk.lamb])
+def test_an_edit_anywhere_replaces_only_its_own_master(dtype, make):
+    params = jnp.ones(200_003, dtype)
+    edited = params.at[np.array([0, 70_000, -1])].set(5)
+
+    def stepped(backend):
+        tx = make(1e-5, weight_decay=0.1, backend=backend)
+        state = tx.init(params)._replace(master=jnp.full(params.shape, 1 + 2**-12))
+        return jax.jit(functools.partial(jk.step, tx))(params, state, edited)[1].master
+
+    assert_close(stepped(REQUIRE_NATIVE), stepped("xla"), 2e-7)
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64])
 def test_the_finite_check_finds_one_bad_element_anywhere(x64, dtype):
     good = [np.full(n, jnp.finfo(dtype).max, dtype) for n in SIZES]

@@ -26,7 +26,7 @@ void Moments(Call& call) {
     for (int64_t c = 0; c < count; ++c) origins[c] = Widen(x[channels.FirstOf(c)]);
     const auto sums = channels.Sum([x, origin = origins.data()](int64_t i, int64_t c) {
       const double offset = Widen(x[i]) - origin[c];
-      return Pair{offset, offset * offset};
+      return Pair<double>{offset, offset * offset};
     });
     const double n = channels.size() / count;
     for (int64_t c = 0; c < count; ++c) {
@@ -50,7 +50,7 @@ void CotangentSums(Call& call) {
   batch.AsUpTo32Bit([&](auto* x) {
     const auto* dy = static_cast<decltype(x)>(upstream.data);
     const auto sums = channels.Sum([=](int64_t i, int64_t c) {
-      return Pair{Widen(dy[i]) * (Widen(x[i]) - pivot[c]), Widen(dy[i])};
+      return Pair<float>{Widen(dy[i]) * (Widen(x[i]) - pivot[c]), Widen(dy[i])};
     });
     for (int64_t c = 0; c < count; ++c) weighted[c] = sums[c].first, plain[c] = sums[c].second;
   });
@@ -73,11 +73,11 @@ void Affine(Call& call) {
     Stored *y = static_cast<Stored*>(result.data), *dy = static_cast<Stored*>(upstream.data);
     auto line = [=](int64_t i, int64_t c) { return (Widen(x[i]) - pivot[c]) * gain[c] + shift[c]; };
     if (weight) {
-      channels.Map([=](int64_t i, int64_t c) {
-        y[i] = Narrow<Stored>(line(i, c) + Widen(dy[i]) * weight[c]);
+      channels.Map(y, [=](int64_t i, int64_t c) {
+        return Narrow<Stored>(line(i, c) + Widen(dy[i]) * weight[c]);
       });
     } else {
-      channels.Map([=](int64_t i, int64_t c) { y[i] = Narrow<Stored>(line(i, c)); });
+      channels.Map(y, [=](int64_t i, int64_t c) { return Narrow<Stored>(line(i, c)); });
     }
   });
 }

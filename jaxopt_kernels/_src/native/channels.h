@@ -4,11 +4,13 @@
 #include <vector>
 
 #include "handler.h"
+#include "stream.h"
 
 namespace jk {
 
+template <typename T>
 struct Pair {
-  double first = 0, second = 0;
+  T first = 0, second = 0;
 };
 
 class Channels {
@@ -24,34 +26,49 @@ class Channels {
     lanes_ = run_ == 1 ? 1 : kLanes;
     width_ = std::min({count_, kAccumulators / lanes_, CeilDivide(kChunkSize, run_)});
     // Tall enough that a block's sums are small beside its elements.
-    height_ = std::max(CeilDivide(4 * kChunkSize, width_ * run_), CeilDivide(256, run_));
+    height_ = std::max(CeilDivide(kChunkSize, width_ * run_), CeilDivide(256, run_));
   }
 
   int64_t count() const { return count_; }
   int64_t size() const { return rows_ * count_ * run_; }
   int64_t FirstOf(int64_t channel) const { return channel * run_; }
 
-  // Calls element(i, channel) for each element i.
-  template <typename Element>
-  void Map(const Element& element) const {
-    ForEachBlock([&](const Block block) {
-      for (int64_t row = block.row; row < block.row + block.rows; ++row) {
-        const int64_t at = (row * count_ + block.channel) * run_;
-        if (run_ == 1) {
-          ForEach(block.channels, [=](int64_t k) { element(at + k, block.channel + k); });
-          continue;
+  // Sets each out[i] to element(i, channel).
+  template <typename Stored, typename Element>
+  void Map(Stored* out, const Element& element) const {
+    const bool streams = ShouldStream(out, size() * sizeof(Stored));
+    const int64_t span = run_ == 1 ? count_ : run_, tile_size = streams ? kStreamed : kChunkSize;
+    const int64_t chunks = CeilDivide(size(), kChunkSize);
+    call_.Run(chunks, size(), [&](int64_t task) {
+      // From the end, which the caches still hold after a Sum.
+      const int64_t begin = (chunks - 1 - task) * kChunkSize;
+      const int64_t end = std::min(begin + kChunkSize, size());
+      int64_t in_span = begin % span, channel = begin / run_ % count_;
+      alignas(64) Stored buffer[kStreamed];
+      for (int64_t tile = begin; tile < end; tile += tile_size) {
+        const int64_t stop = std::min(tile + tile_size, end);
+        for (int64_t at = tile, n; at < stop; at += n) {
+          n = std::min(stop - at, span - in_span);
+          Stored* to = streams ? buffer + (at - tile) : out + at;
+          if (run_ == 1) {
+            ForEach(n, [=](int64_t k) { to[k] = element(at + k, in_span + k); });
+          } else {
+            ForEach(n, [=](int64_t k) { to[k] = element(at + k, channel); });
+          }
+          if ((in_span += n) < span) continue;
+          in_span = 0;
+          if (++channel == count_) channel = 0;
         }
-        for (int64_t k = 0; k < block.channels; ++k) {
-          ForEach(run_, [=, at = at + k * run_](int64_t i) { element(at + i, block.channel + k); });
-        }
+        if (streams) Stream(out + tile, buffer, (stop - tile) * sizeof(Stored));
       }
+      if (streams) EndStream();
     });
   }
 
   // For each channel, the sum of the Pairs that terms(i, channel) gives.
   template <typename Terms>
-  std::vector<Pair> Sum(const Terms& terms) const {
-    std::vector<Pair> sums(CeilDivide(rows_, height_) * count_);
+  std::vector<Pair<double>> Sum(const Terms& terms) const {
+    std::vector<Pair<double>> sums(CeilDivide(rows_, height_) * count_);
     ForEachBlock([&](const Block block) {
       alignas(64) double first[kAccumulators], second[kAccumulators];
       std::fill_n(first, block.channels * lanes_, 0);
@@ -59,14 +76,16 @@ class Channels {
       const int64_t end = block.row + block.rows;
       int64_t row = block.row;
       if (run_ == 1) {
-        for (; row + 4 <= end; row += 4) AddRows<4>(terms, block, row, first, second);
-        for (; row < end; ++row) AddRows<1>(terms, block, row, first, second);
+        const int64_t quarter = block.rows / 4;
+        for (; row < block.row + quarter; ++row)
+          AddRows<4>(terms, block, row, quarter, first, second);
+        for (row += 3 * quarter; row < end; ++row) AddRows<1>(terms, block, row, 0, first, second);
       }
       for (; row < end; ++row) AddRuns(terms, block, row, first, second);
-      Pair* out = &sums[block.row / height_ * count_ + block.channel];
+      Pair<double>* out = &sums[block.row / height_ * count_ + block.channel];
       for (int64_t k = 0; k < block.channels; ++k) {
-        out[k] = run_ == 1 ? Pair{first[k], second[k]}
-                           : Pair{SumOfLanes(first + k * kLanes), SumOfLanes(second + k * kLanes)};
+        out[k].first = run_ == 1 ? first[k] : SumOfLanes(first + k * kLanes);
+        out[k].second = run_ == 1 ? second[k] : SumOfLanes(second + k * kLanes);
       }
     });
     for (size_t at = count_; at < sums.size(); at += count_) {
@@ -79,7 +98,7 @@ class Channels {
   }
 
  private:
-  static constexpr int64_t kAccumulators = 1024;
+  static constexpr int64_t kAccumulators = 1024, kTileSize = 512, kStreamed = 128;
 
   struct Block {
     int64_t row, rows, channel, channels;
@@ -94,27 +113,44 @@ class Channels {
     });
   }
 
-  // Several rows at once, so that the sums are loaded and stored less often.
+  // Several distant rows at once: the sums are stored less often, and memory serves several
+  // streams faster than one.
   template <int kRows, typename Terms>
-  void AddRows(const Terms& terms, Block block, int64_t row, double* first, double* second) const {
+  void AddRows(const Terms& terms, Block block, int64_t row, int64_t apart, double* first,
+               double* second) const {
     ForEach(block.channels, [=, stride = count_](int64_t k) {
       const int64_t c = block.channel + k;
+      auto sum = terms(row * stride + c, c);
 #pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) {
-        const Pair pair = terms((row + r) * stride + c, c);
-        first[k] += pair.first, second[k] += pair.second;
+      for (int r = 1; r < kRows; ++r) {
+        const auto pair = terms((row + r * apart) * stride + c, c);
+        sum.first += pair.first, sum.second += pair.second;
       }
+      first[k] += sum.first, second[k] += sum.second;
     });
   }
 
   template <typename Terms>
   void AddRuns(const Terms& terms, Block block, int64_t row, double* first, double* second) const {
     for (int64_t k = 0; k < block.channels; ++k) {
-      const int64_t c = block.channel + k, at = (row * count_ + c) * run_;
-      ForEachLane(run_, [=](int64_t i, int lane) {
-        const Pair pair = terms(at + i, c);
-        first[k * kLanes + lane] += pair.first, second[k * kLanes + lane] += pair.second;
-      });
+      const int64_t c = block.channel + k, begin = (row * count_ + c) * run_;
+      const int64_t end = begin + run_ / kLanes * kLanes;
+      double *firsts = first + k * kLanes, *seconds = second + k * kLanes;
+      // Only a tile is summed in the terms' own precision.
+      for (int64_t at = begin; at < end; at += kTileSize) {
+        decltype(terms(0, 0).first) a[kLanes] = {}, b[kLanes] = {};
+        ForEachLane(std::min(kTileSize, end - at) / kLanes * kLanes,
+                    [&, terms](int64_t i, int lane) {
+                      const auto pair = terms(at + i, c);
+                      a[lane] += pair.first, b[lane] += pair.second;
+                    });
+        ForEach(kLanes, [&](int64_t lane) { firsts[lane] += a[lane], seconds[lane] += b[lane]; });
+      }
+      // Apart from the lanes, since reading a vector stalls after one of its lanes is written.
+      for (int64_t i = end; i < begin + run_; ++i) {
+        const auto pair = terms(i, c);
+        *firsts += pair.first, *seconds += pair.second;
+      }
     }
   }
 

@@ -42,22 +42,24 @@ inline uint32_t RoundOff(uint32_t bits, int count) {
   return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
 }
 
-template <typename Stored, typename T>
-Stored Narrow(T x) {
-  if constexpr (std::is_floating_point_v<Stored>) {
+// The 16 bits that x is stored as.
+template <typename Stored>
+uint32_t RoundedBits(float x) {
+  const uint32_t bits = BitCast<uint32_t>(x), size = bits & ~kSignBit;
+  if constexpr (std::is_same_v<Stored, BFloat16>) return x != x ? 0x7FC0 : RoundOff(bits, 16);
+  const uint32_t normal = std::min(RoundOff(size - kHalfBias, kHalfShift), 0x7C00u);
+  // Numbers just above 0.5 have the spacing of float16's subnormals, so adding it rounds.
+  const uint32_t subnormal = BitCast<uint32_t>(BitCast<float>(size) + 0.5f) & 0x7FF;
+  const uint32_t number = size < kHalfBias + (1u << 23) ? subnormal : normal;
+  return (size > kInfinityBits ? 0x7E00 : number) | (bits & kSignBit) >> 16;
+}
+
+template <typename Stored>
+Stored Narrow(float x) {
+  if constexpr (std::is_same_v<Stored, float>)
     return x;
-  } else {
-    const uint32_t bits = BitCast<uint32_t, float>(x), size = bits & ~kSignBit;
-    if constexpr (std::is_same_v<Stored, BFloat16>) {
-      return Stored(size > kInfinityBits ? bits >> 16 | 0x40 : RoundOff(bits, 16));
-    } else {
-      const uint32_t normal = std::min(RoundOff(size - kHalfBias, kHalfShift), 0x7C00u);
-      // Numbers just above 0.5 have the spacing of float16's subnormals, so adding it rounds.
-      const uint32_t subnormal = BitCast<uint32_t>(BitCast<float>(size) + 0.5f) & 0x7FF;
-      const uint32_t number = size < kHalfBias + (1u << 23) ? subnormal : normal;
-      return Stored((size > kInfinityBits ? 0x7E00 : number) | (bits & kSignBit) >> 16);
-    }
-  }
+  else
+    return Stored(RoundedBits<Stored>(x));
 }
 
 // An array in one of the four formats.

@@ -36,13 +36,13 @@ ffi::Error Handle(ffi::ThreadPool pool, int32_t max_isa, ffi::Span<const int64_t
 
 }  // namespace jk
 
-#define JK_EXPORT(symbol, kernel)                                            \
-  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol(   \
-      XLA_FFI_CallFrame* frame);                                             \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, jk::Handle<kernel>,                  \
-                                xla::ffi::Ffi::Bind()                        \
-                                    .Ctx<xla::ffi::ThreadPool>()             \
-                                    .Attr<int32_t>("max_isa")                \
+#define JK_EXPORT(symbol, kernel)                                                   \
+  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol(          \
+      XLA_FFI_CallFrame* frame);                                                    \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, jk::Handle<kernel>,                         \
+                                xla::ffi::Ffi::Bind()                               \
+                                    .Ctx<xla::ffi::ThreadPool>()                    \
+                                    .Attr<int32_t>("max_isa")                       \
                                     .Attr<xla::ffi::Span<const int64_t>>("options") \
-                                    .RemainingArgs()                         \
+                                    .RemainingArgs()                                \
                                     .RemainingRets())

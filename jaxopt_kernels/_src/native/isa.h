@@ -27,14 +27,20 @@ inline Isa BestIsa() {
 // `flatten` inlines the loop, which is then compiled for the wrapper's target.
 #if defined(__x86_64__)
 template <typename Loop>
-__attribute__((target("avx512bw,avx512vl"), flatten)) void RunAvx512(const Loop& loop) { loop(); }
+__attribute__((target("avx512bw,avx512vl"), flatten)) void RunAvx512(const Loop& loop) {
+  loop();
+}
 
 template <typename Loop>
-__attribute__((target("avx2"), flatten)) void RunAvx2(const Loop& loop) { loop(); }
+__attribute__((target("avx2"), flatten)) void RunAvx2(const Loop& loop) {
+  loop();
+}
 #endif
 
 template <typename Loop>
-__attribute__((flatten)) void RunBaseline(const Loop& loop) { loop(); }
+__attribute__((flatten)) void RunBaseline(const Loop& loop) {
+  loop();
+}
 
 template <typename Loop>
 void RunVectorised([[maybe_unused]] int32_t max_isa, const Loop& loop) {

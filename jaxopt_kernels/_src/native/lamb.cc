@@ -7,8 +7,10 @@
 namespace jk {
 namespace {
 
-struct SquaredNorms {
-  double p = 0, u = 0;
+// What the first pass finds in a chunk.
+struct Measured {
+  double pp = 0, uu = 0;
+  bool edited = false;
 };
 
 template <typename T>
@@ -21,9 +23,10 @@ struct Lamb {
     return tile.PlusDecay(DivideOrZero(m * debias1, std::sqrt(v * debias2) + eps), i);
   }
 
-  SquaredNorms AdvanceMoments(const Leaf<T>& leaf, const Chunk& chunk, T decay) const {
+  Measured AdvanceMoments(const Leaf<T>& leaf, const Chunk& chunk, T decay) const {
     double pp[kLanes] = {}, uu[kLanes] = {};
-    leaf.ForEachTile(chunk, decay, true, [&](const Tile<T> tile) {
+    const Pass pass{/*reads_grad=*/true, /*moves=*/false};
+    const bool edited = leaf.ForEachTile(chunk, decay, pass, [&](const Tile<T> tile) {
       T tile_pp[kLanes] = {}, tile_uu[kLanes] = {};
       ForEachLane(tile.size, [&, tile, h = *this](int64_t i, int lane) {
         const T p = tile.p[i], g = tile.g[i];
@@ -35,7 +38,7 @@ struct Lamb {
       });
       ForEach(kLanes, [&](int64_t lane) { pp[lane] += tile_pp[lane], uu[lane] += tile_uu[lane]; });
     });
-    return {SumOfLanes(pp), SumOfLanes(uu)};
+    return {SumOfLanes(pp), SumOfLanes(uu), edited};
   }
 
   T TrustRatio(T pp, T uu) const {
@@ -43,13 +46,12 @@ struct Lamb {
     return std::min(std::max(r, min_ratio), max_ratio);
   }
 
-  void Move(const Leaf<T>& leaf, const Chunk& chunk, T decay, T ratio) const {
-    alignas(64) T change[kTileSize];
-    leaf.ForEachTile(chunk, decay, false, [&](const Tile<T> tile) {
-      ForEach(tile.size, [&, tile, h = *this, pace = -lr * ratio](int64_t i) {
-        change[i] = pace * h.Direction(tile, i, tile.slots[0][i], tile.slots[1][i]);
+  void Move(const Leaf<T>& leaf, const Chunk& chunk, T decay, T ratio, bool edited) const {
+    const Pass pass{/*reads_grad=*/false, /*moves=*/true, /*checks_master=*/edited};
+    leaf.ForEachTile(chunk, decay, pass, [&](const Tile<T> tile) {
+      ForEach(tile.size, [tile, h = *this, pace = -lr * ratio](int64_t i) {
+        tile.Move(i, pace * h.Direction(tile, i, tile.slots[0][i], tile.slots[1][i]));
       });
-      leaf.Move(tile, change);
     });
   }
 };
@@ -66,7 +68,7 @@ void Run(Call& call) {
   Step<T, Lamb<T>> step;
   if (!step.Read(call)) return;
   const auto& chunks = step.chunks;
-  std::vector<SquaredNorms> norms(chunks.size());
+  std::vector<Measured> found(chunks.size());
   std::vector<Progress> progress(step.leaves.size());
   for (size_t i = chunks.size(); i-- > 0;) {
     progress[chunks[i].leaf].first = i;
@@ -75,19 +77,19 @@ void Run(Call& call) {
 
   auto measure = [&](size_t chunk) {
     const size_t i = chunks[chunk].leaf;
-    norms[chunk] = step.numbers.AdvanceMoments(step.leaves[i], chunks[chunk], step.decay);
+    found[chunk] = step.numbers.AdvanceMoments(step.leaves[i], chunks[chunk], step.decay);
     if (++progress[i].measured < progress[i].count) return;
-    SquaredNorms total;
+    Measured total;
     for (size_t k = progress[i].first; k < progress[i].first + progress[i].count; ++k) {
-      total.p += norms[k].p, total.u += norms[k].u;
+      total.pp += found[k].pp, total.uu += found[k].uu;
     }
-    if (step.leaves[i].Has(kSelected)) step.log[i] = step.numbers.TrustRatio(total.p, total.u);
+    if (step.leaves[i].Has(kSelected)) step.log[i] = step.numbers.TrustRatio(total.pp, total.uu);
     progress[i].has_ratio = true;
   };
   auto move = [&](size_t chunk) {
     const size_t i = chunks[chunk].leaf;
     while (!progress[i].has_ratio) std::this_thread::yield();
-    step.numbers.Move(step.leaves[i], chunks[chunk], step.decay, step.log[i]);
+    step.numbers.Move(step.leaves[i], chunks[chunk], step.decay, step.log[i], found[chunk].edited);
   };
 
   // A leaf moves as soon as it is measured, and from its end, which is what the caches still hold.

@@ -10,11 +10,6 @@
 
 #include "handler.h"
 
-#ifndef JK_TILE
-#define JK_TILE 128
-#define JK_AHEAD 0
-#define JK_LOC 3
-#endif
 namespace jk {
 
 // The same as in core/kernels.py. kSelected is for the kernel to interpret.
@@ -22,18 +17,38 @@ enum LeafFlags : int64_t { kHasMaster = 1, kIsSparse = 2, kDecays = 4, kSelected
 
 inline constexpr int kMaxSlots = 3;
 // Small enough that the processor overlaps the loops over one tile, and so its streams of memory.
-inline constexpr int64_t kTileSize = JK_TILE;
+inline constexpr int64_t kTileSize = 256;
+inline constexpr int64_t kPrefetchDistance = 2 * kTileSize;
+
+// Adding these changes no bit. They stand in for an array that is not wanted, so that loops need
+// neither a branch nor that array's memory.
+template <typename T>
+struct alignas(64) NegativeZeros {
+  T values[kTileSize] = {};
+  constexpr NegativeZeros() {
+    for (T& value : values) value = -T(0);
+  }
+};
 
 // Some elements of a leaf, all in T.
 template <typename T>
 struct Tile {
-  int64_t begin, size;
+  int64_t size;
   const T *p, *g;
   T* slots[kMaxSlots];
-  bool decays;
   T decay;
+  const T *decayed, *start;
+  T* moved;
 
-  T PlusDecay(T x, int64_t i) const { return decays ? x + decay * p[i] : x; }
+  T PlusDecay(T x, int64_t i) const { return x + decay * decayed[i]; }
+  void Move(int64_t i, T change) const { moved[i] = start[i] + change; }
+};
+
+// What a pass over a leaf does.
+struct Pass {
+  bool reads_grad;  // Otherwise tile.g is null.
+  bool moves;       // Otherwise tile.Move has no effect.
+  bool checks_master = true;
 };
 
 template <typename T>
@@ -56,44 +71,30 @@ class Leaf {
   int64_t size() const { return param_.size; }
   bool Has(LeafFlags flag) const { return flags_ & flag; }
 
-  // Calls work(tile) for each tile of the chunk. Without `with_grad`, tile.g is null.
+  // Calls work(tile) for each tile of the chunk. Returns whether any master was out of date.
   template <typename Work>
-  void ForEachTile(const Chunk& chunk, T decay, bool with_grad, const Work& work) const {
-    alignas(64) T weights[kTileSize], grad[kTileSize];
+  bool ForEachTile(const Chunk& chunk, T decay, Pass pass, const Work& work) const {
+    const auto [with_grad, moves, checks_master] = pass;
+    static constexpr NegativeZeros<T> kNothing;
+    alignas(64) T weights[kTileSize], grad[kTileSize], change[kTileSize];
+    T* wide = !moves ? nullptr : param_.Is16Bit() ? master_ : static_cast<T*>(param_.data);
+    bool edited = false;
     const int32_t* id = nullptr;
     if (with_grad && ids_) id = std::lower_bound(ids_, ids_ + id_count_, chunk.begin / row_size_);
     for (int64_t at = chunk.begin, end = at + chunk.size; at < end; at += kTileSize) {
       const int64_t n = std::min(kTileSize, end - at);
-#if JK_AHEAD
-      Prefetch(at + JK_AHEAD, with_grad);
-#endif
-      Tile<T> tile{at, n, Weights(at, n, weights), nullptr, {}, Has(kDecays), decay};
+      if (param_.Is16Bit()) Prefetch(at + kPrefetchDistance, with_grad);
+      const T* p = master_ ? master_ + at : Read(param_, at, n, weights);
+      if (master_ && checks_master && TakeEdits(at, n, weights)) p = weights, edited = true;
+      Tile<T> tile{n, p, nullptr, {}, 0, kNothing.values, kNothing.values, change};
       if (with_grad) tile.g = Has(kIsSparse) ? Spread(id, at, n, grad) : Read(grad_, at, n, grad);
       for (int k = 0; k < slot_count_; ++k) tile.slots[k] = slots_[k] + at;
+      if (Has(kDecays)) tile.decay = decay, tile.decayed = tile.p;
+      if (wide) tile.start = tile.p, tile.moved = wide + at;
       work(tile);
+      if (moves && param_.Is16Bit()) Round(tile, at);
     }
-  }
-
-  // p += change, through the master if there is one.
-  void Move(const Tile<T>& tile, const T* change) const {
-    const T* p = tile.p;
-    if (!param_.Is16Bit()) {
-      T* out = static_cast<T*>(param_.data) + tile.begin;
-      return ForEach(tile.size, [=](int64_t i) { out[i] += change[i]; });
-    }
-    if constexpr (std::is_same_v<T, float>) {
-      param_.As16Bit([&](auto* param) {
-        using Stored = Pointee<decltype(param)>;
-        Stored* out = param + tile.begin;
-        if (T* master = master_ ? master_ + tile.begin : nullptr) {
-          ForEach(tile.size, [=](int64_t i) { out[i] = Narrow<Stored>(master[i] = p[i] + change[i]); });
-        } else {
-          ForEach(tile.size, [=](int64_t i) {
-            out[i] = Narrow<Stored>(p[i] + Widen(Narrow<Stored>(change[i])));
-          });
-        }
-      });
-    }
+    return edited;
   }
 
  private:
@@ -103,11 +104,28 @@ class Leaf {
     return static_cast<T*>(array.data);
   }
 
-  template <typename S>
-  static void PrefetchTile(const S* at) {
-    for (size_t i = 0; i < kTileSize; i += 64 / sizeof(S)) __builtin_prefetch(at + i, 0, JK_LOC);
+  // Writes a 16-bit parameter. Without a master, tile.moved holds the change alone.
+  void Round(const Tile<T> tile, int64_t at) const {
+    if constexpr (std::is_same_v<T, float>) {
+      param_.As16Bit([&](auto* param) {
+        using Stored = Pointee<decltype(param)>;
+        if (master_) {
+          ForEach(tile.size, [=](int64_t i) { param[at + i] = Narrow<Stored>(tile.moved[i]); });
+        } else {
+          ForEach(tile.size, [=](int64_t i) {
+            param[at + i] = Narrow<Stored>(tile.p[i] + Widen(Narrow<Stored>(tile.moved[i])));
+          });
+        }
+      });
+    }
   }
 
+  template <typename S>
+  static void PrefetchTile(const S* at) {
+    for (size_t i = 0; i < kTileSize; i += 64 / sizeof(S)) __builtin_prefetch(at + i);
+  }
+
+  // Conversions take several loops, during each of which the other arrays would not be read.
   void Prefetch(int64_t at, bool with_grad) const {
     if (at + kTileSize > size()) return;
     param_.AsStored([&](auto* p) { PrefetchTile(p + at); });
@@ -122,18 +140,23 @@ class Leaf {
     return buffer;
   }
 
-  // The master where it still casts to the parameter; elsewhere the parameter was edited.
-  const T* Weights(int64_t at, int64_t n, T* buffer) const {
-    if (!master_) return Read(param_, at, n, buffer);
+  // A master holds where it still casts to the parameter; elsewhere the parameter was edited.
+  // Returns whether any was, and if so fills the buffer with the right one of the two.
+  bool TakeEdits(int64_t at, int64_t n, T* buffer) const {
+    uint32_t edited = 0;
     if constexpr (std::is_same_v<T, float>) {
-      param_.As16Bit([&](auto* param) {
-        ForEach(n, [buffer, p = param + at, master = master_ + at](int64_t i) {
-          const T kept = master[i], edited = Widen(p[i]);
-          buffer[i] = Narrow<Pointee<decltype(p)>>(kept) == p[i] ? kept : edited;
+      param_.As16Bit([&, master = master_ + at](auto* param) {
+        using Stored = Pointee<decltype(param)>;
+        const Stored* p = param + at;
+        for (int64_t i = 0; i < n; ++i) edited |= RoundedBits<Stored>(master[i]) ^ uint32_t(p[i]);
+        if (!edited) return;
+        ForEach(n, [=](int64_t i) {
+          const T kept = master[i], given = Widen(p[i]);
+          buffer[i] = Narrow<Stored>(kept) == p[i] ? kept : given;
         });
       });
     }
-    return buffer;
+    return edited;
   }
 
   // A tile of the dense gradient. Leaves `id` at the first row that reaches beyond it.
@@ -175,7 +198,8 @@ struct Step {
     const T* given = call.Input<T>(1 + sizeof(Numbers) / sizeof(T));
     const bool* skip = call.Input<bool>(1);
     log = call.Output<T>(options.size() - 2);
-    for (size_t i = 2; i < options.size(); ++i) leaves.emplace_back(call, options[i], options[1], moves);
+    for (size_t i = 2; i < options.size(); ++i)
+      leaves.emplace_back(call, options[i], options[1], moves);
     if (call.Mismatched()) return false;
 
     decay = given[0];
@@ -190,18 +214,15 @@ struct Step {
   }
 };
 
-// Runs Numbers::Advance(tile, change), which updates the slots and writes each element's change.
+// Runs Numbers::Advance(tile), which updates the slots and moves each element.
 template <typename T, typename Numbers>
 void StepElementwise(Call& call) {
   Step<T, Numbers> step;
   if (!step.Read(call)) return;
   call.Run(step.chunks.size(), step.elements, [&](size_t i) {
-    const Leaf<T>& leaf = step.leaves[step.chunks[i].leaf];
-    alignas(64) T change[kTileSize];
-    leaf.ForEachTile(step.chunks[i], step.decay, true, [&](const Tile<T>& tile) {
-      step.numbers.Advance(tile, change);
-      if (step.moves) leaf.Move(tile, change);
-    });
+    const Chunk& chunk = step.chunks[i];
+    step.leaves[chunk.leaf].ForEachTile(chunk, step.decay, Pass{true, step.moves},
+                                        [&](const Tile<T>& tile) { step.numbers.Advance(tile); });
   });
 }
 

@@ -12,11 +12,11 @@ struct Momentum {
 
   int SlotCount() const { return 1; }
 
-  void Advance(const Tile<T> tile, T* change) const {
-    ForEach(tile.size, [=, batch_size = batch_size](int64_t i) {
-      change[i] = tile.PlusDecay(batch_size == 1 ? tile.g[i] : tile.g[i] / batch_size, i);
+  void Advance(const Tile<T> tile) const {
+    ForEach(tile.size, [tile, h = *this](int64_t i) {
+      const T g = tile.PlusDecay(tile.g[i] / h.batch_size, i);
+      tile.Move(i, h.velocity.Advance(tile.slots[0][i], g));
     });
-    velocity.Advance(tile.size, tile.slots[0], change);
   }
 };
 

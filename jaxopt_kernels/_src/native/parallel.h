@@ -14,9 +14,9 @@
 namespace jk {
 
 // Fixed, so that sums are taken in one order whatever the number of threads.
-inline constexpr int64_t kChunkSize = 16384;
+inline constexpr int64_t kChunkSize = 65536;
 // Waking a thread costs about as much as this many elements.
-inline constexpr int64_t kMinElementsPerThread = 4 * kChunkSize;
+inline constexpr int64_t kMinElementsPerThread = kChunkSize;
 
 inline int64_t CeilDivide(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -69,8 +69,9 @@ void ForEachTask(xla::ffi::ThreadPool& pool, size_t count, int64_t elements, con
 template <typename Work>
 void ForEachRow(xla::ffi::ThreadPool& pool, int64_t count, int64_t row_size, const Work& work) {
   const int64_t size = count * row_size;
-  ForEachTask(pool, CeilDivide(size, kChunkSize), size, [&](int64_t chunk) {
-    const int64_t begin = chunk * kChunkSize, end = std::min(begin + kChunkSize, size);
+  const int64_t step = kChunkSize / 4;  // Scattered rows cost more than elements in a row.
+  ForEachTask(pool, CeilDivide(size, step), size, [&](int64_t chunk) {
+    const int64_t begin = chunk * step, end = std::min(begin + step, size);
     for (int64_t row = CeilDivide(begin, row_size); row * row_size < end; ++row) work(row);
   });
 }

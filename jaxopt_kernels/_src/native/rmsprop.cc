@@ -14,28 +14,31 @@ struct RmsProp {
 
   int SlotCount() const { return 1 + (centered != 0) + (has_velocity != 0); }
 
-  void Advance(const Tile<T> tile, T* change) const {
-    const RmsProp h = *this;
-    T *s = tile.slots[0], *mean = tile.slots[1];
-    const T pace = has_velocity != 0 ? 1 : velocity.pace;
-    auto scaled = [=](T g, T s) {
-      return pace * DivideOrZero(g, std::sqrt(s + h.eps_inside) + h.eps_outside);
-    };
-    if (centered != 0) {
-      ForEach(tile.size, [=](int64_t i) {
-        const T g = tile.PlusDecay(tile.g[i], i), deviation = g - mean[i];
-        s[i] = h.rho * s[i] + h.rho * h.one_minus_rho * (deviation * deviation);
-        change[i] = scaled(g, s[i]);
-        mean[i] = h.rho * mean[i] + h.one_minus_rho * g;
-      });
-    } else {
-      ForEach(tile.size, [=](int64_t i) {
-        const T g = tile.PlusDecay(tile.g[i], i);
-        s[i] = h.rho * s[i] + h.one_minus_rho * (g * g);
-        change[i] = scaled(g, s[i]);
-      });
-    }
-    if (has_velocity != 0) velocity.Advance(tile.size, tile.slots[SlotCount() - 1], change);
+  void Advance(const Tile<T>& tile) const {
+    if (centered != 0) return has_velocity != 0 ? Loop<true, true>(tile) : Loop<true, false>(tile);
+    has_velocity != 0 ? Loop<false, true>(tile) : Loop<false, false>(tile);
+  }
+
+  template <bool kCentered, bool kHasVelocity>
+  void Loop(const Tile<T> tile) const {
+    ForEach(tile.size, [tile, h = *this](int64_t i) {
+      const T g = tile.PlusDecay(tile.g[i], i);
+      T s = tile.slots[0][i];
+      if constexpr (kCentered) {
+        const T mean = tile.slots[1][i];
+        s = h.rho * s + h.rho * h.one_minus_rho * ((g - mean) * (g - mean));
+        tile.slots[1][i] = h.rho * mean + h.one_minus_rho * g;
+      } else {
+        s = h.rho * s + h.one_minus_rho * (g * g);
+      }
+      tile.slots[0][i] = s;
+      const T scaled = DivideOrZero(g, std::sqrt(s + h.eps_inside) + h.eps_outside);
+      if constexpr (kHasVelocity) {
+        tile.Move(i, h.velocity.Advance(tile.slots[1 + kCentered][i], scaled));
+      } else {
+        tile.Move(i, h.velocity.pace * scaled);
+      }
+    });
   }
 };
 

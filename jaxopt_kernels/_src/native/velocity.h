@@ -1,8 +1,6 @@
 // The momentum rule, which RMSProp applies too.
 #pragma once
 
-#include "isa.h"
-
 namespace jk {
 
 // The learning rate is in `push` or in `pace`; the other is 1.
@@ -10,13 +8,11 @@ template <typename T>
 struct Velocity {
   T beta, push, damping, nesterov, pace;
 
-  // Turns each gradient in x into its change.
-  void Advance(int64_t size, T* trace, T* x) const {
-    ForEach(size, [=, h = *this](int64_t i) {
-      const T pushed = h.push * x[i];
-      const T v = trace[i] = h.beta * trace[i] + h.damping * pushed;
-      x[i] = h.pace * (h.nesterov != 0 ? h.beta * v + pushed : v);
-    });
+  // Advances the velocity, and returns the parameter's change.
+  T Advance(T& v, T g) const {
+    const T pushed = push * g, next = beta * v + damping * pushed, ahead = beta * next + pushed;
+    v = next;
+    return pace * (nesterov != 0 ? ahead : next);
   }
 };
 

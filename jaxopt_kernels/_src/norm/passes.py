@@ -66,4 +66,7 @@ class Passes:
         def in_kernel(*arrays: jax.Array) -> Sequence[jax.Array]:
             return list(library.call(name, arrays, [self._vector] * vectors or arrays[:1], sizes))
 
-        return dispatch.call(self.backend, in_kernel, on_xla, *arrays)
+        # XLA is faster where few elements in a row share a channel, or a map has few channels.
+        short = 1 < sizes[2] < 16 or (not vectors and sizes[2] == 1 and channels < 32)
+        backend = "xla" if short and self.backend == "auto" else self.backend
+        return dispatch.call(backend, in_kernel, on_xla, *arrays)
