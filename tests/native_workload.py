@@ -29,7 +29,7 @@ def _everything(flat):
         return jk.batch_norm(x, None, None, stats, training=True, axis=1, backend=REQUIRE_NATIVE)
 
     for x in leaves[-3:]:
-        results.append(jk.smooth_l1_loss(x, x[::-1], reduction="mean"))
+        results.append(jax.value_and_grad(jk.smooth_l1_loss)(x, x[::-1], reduction="mean"))
         for shape in [(-1, 67), (3, -1, 67)]:
             batch = x[: 3 * 67 * 995].reshape(shape)
             y, pull_back, stats = jax.vjp(normalize, batch, has_aux=True)

@@ -96,6 +96,7 @@ def well_formed_calls():
         "jk_rmsprop": optimizer(12, 1),
         "jk_lamb": optimizer(11, 2),
         "jk_smooth_l1_sum": ([x, x, one], [one], [], None),
+        "jk_smooth_l1_grad": ([x, x, one, one], [x], [1, 1, 8], None),
         "jk_channel_moments": ([x], [vector] * 3, [4, 2, 1], None),
         "jk_channel_cotangent_sums": ([x, x, vector], [vector] * 2, [4, 2, 1], None),
         "jk_channel_affine": ([x, *[vector] * 3, x, vector], [x], [4, 2, 1], None),

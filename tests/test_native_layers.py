@@ -119,7 +119,7 @@ def test_the_smooth_l1_sum_against_numpy(x64, size, dtype, tolerance):
     x, target = jnp.asarray(np.random.default_rng(0).normal(size=(2, size)), dtype)
     mean = functools.partial(jk.smooth_l1_loss, reduction="mean")
     both = jax.jit(jax.value_and_grad(lambda *args: mean(*args) * 1024))
-    assert "jk_smooth_l1_sum" in both.lower(x, target, 0.5).as_text()
+    assert both.lower(x, target, 0.5).as_text().count("@jk_smooth_l1") == 2
     d = np.float64(x) - np.float64(target)
     for beta in (0.0, 0.5):
         inside, width = abs(d) < beta, beta or 1

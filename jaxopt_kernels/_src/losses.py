@@ -12,6 +12,7 @@ from jaxopt_kernels._src.core.arguments import NON_NEGATIVE, Scalar, as_dtype, n
 from jaxopt_kernels._src.core.arrays import boolean_mask, real_array
 from jaxopt_kernels._src.core.precision import compute_dtype
 from jaxopt_kernels._src.native import dispatch, library
+from jaxopt_kernels._src.native.choice import with_transpose
 
 # Below this, XLA's temporary stays in cache, and XLA can fuse what produces the predictions.
 _MIN_NATIVE_SIZE = 2**16
@@ -105,17 +106,40 @@ def _difference(x: jax.Array, y: jax.Array) -> jax.Array:
 
 def _total(x: jax.Array, y: jax.Array, beta: Scalar) -> jax.Array:
     """The summed loss. XLA's CPU code would first write out every element's."""
-
-    def on_xla(x: jax.Array, y: jax.Array, beta: Scalar) -> jax.Array:
-        return _loss(_difference(x, y), beta).sum()
-
-    def in_kernel(x: jax.Array, y: jax.Array, beta: Scalar) -> jax.Array:
-        width = jnp.asarray(beta, compute_dtype(jnp.result_type(x, y)))
-        return library.call("jk_smooth_l1_sum", [x, y, width], [width])[0]
-
     fits = x.dtype in library.FLOATS and (x.dtype, x.shape) == (y.dtype, y.shape)
-    backend = "auto" if fits and x.size >= _MIN_NATIVE_SIZE else "xla"
-    return dispatch.call(backend, in_kernel, on_xla, x, y, beta, tuned_value=True)
+    if dispatch.use_native("auto", (x, y, beta), applies=fits and x.size >= _MIN_NATIVE_SIZE):
+        return _native_total(x, y, jnp.asarray(beta, compute_dtype(x.dtype)))
+    return _xla_total(x, y, beta)
+
+
+def _xla_total(x: jax.Array, y: jax.Array, beta: Scalar) -> jax.Array:
+    return _loss(_difference(x, y), beta).sum()
+
+
+@jax.custom_jvp
+def _native_total(*args: jax.Array) -> jax.Array:
+    def in_kernel(x: jax.Array, y: jax.Array, beta: jax.Array) -> jax.Array:
+        return library.call("jk_smooth_l1_sum", [x, y, beta], [beta])[0]
+
+    return dispatch.call("auto", in_kernel, _xla_total, *args)
+
+
+@_native_total.defjvp
+def _native_total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def in_kernel(x: jax.Array, *others: jax.Array) -> jax.Array:
+        return library.call("jk_smooth_l1_grad", [x, *others], [x], [1, 1, x.size])[0]
+
+    def on_xla(x: jax.Array, y: jax.Array, beta: jax.Array, cotangent: jax.Array) -> jax.Array:
+        return (cotangent * _slope(_difference(x, y), beta)).astype(x.dtype)
+
+    def pull_back(args: Any, cotangent: jax.Array) -> Any:
+        dx = dispatch.call("auto", in_kernel, on_xla, *args, cotangent)
+        return dx, -dx, cotangent * jax.grad(_xla_total, 2)(*args)
+
+    def push_forward(args: Any, dots: Any) -> jax.Array:
+        return jax.jvp(_xla_total, args, dots)[1]
+
+    return _native_total(*primals), with_transpose(push_forward, pull_back, primals, tangents)
 
 
 def _slope(d: jax.Array, beta: Scalar) -> jax.Array:

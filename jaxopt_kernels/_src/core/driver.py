@@ -162,23 +162,24 @@ class Optimizer:
         return leaves
 
     def _advance(self, leaves: list[Stored], count: jax.Array, skip: Skip, apply: bool) -> Advanced:
-        """Runs the rule once for each precision and back end in the tree."""
+        """Runs the rule for each group of leaves that share a precision and a call."""
         lr = self.learning_rate
         if callable(lr):
             lr = arguments.number("The learning_rate schedule's value", lr(count), NON_NEGATIVE)
         native = kernels.takes(self.rule, self.backend, self.axis_name, leaves, apply)
         groups: dict[Any, list[int]] = {}
         for i, leaf in enumerate(leaves):
-            groups.setdefault((precision.real_dtype(leaf.dtype), native[i]), []).append(i)
+            call = i // kernels.MAX_LEAVES if native[i] else None
+            groups.setdefault((precision.real_dtype(leaf.dtype), call), []).append(i)
 
         on_xla = functools.partial(advance, self.rule, apply)
         in_kernel = functools.partial(kernels.advance, self.rule, apply)
         parts = []
-        for (dtype, is_native), members in groups.items():
+        for (dtype, call), members in groups.items():
             numbers = self.rule.hyper, lr, self.weight_decay
             hyper, *rates = jax.tree.map(functools.partial(as_dtype, dtype=dtype), numbers)
             step = Step(rates[0], rates[1], count.astype(dtype) + 1, skip, self.axis_name)
-            backend = self.backend if is_native else "xla"
+            backend = "xla" if call is None else self.backend
             group = [leaves[i] for i in members]
             parts.append(dispatch.call(backend, in_kernel, on_xla, hyper, step, group))
         return joined(parts, [i for members in groups.values() for i in members])

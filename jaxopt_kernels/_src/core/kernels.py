@@ -12,6 +12,9 @@ from jaxopt_kernels._src.core.rule import Kernel, Rule, Step
 from jaxopt_kernels._src.core.stored import Advanced, Outcome, Stored, outcome
 from jaxopt_kernels._src.native import dispatch, library
 
+# XLA's compile time grows faster than the square of the number of arrays that one call overwrites.
+MAX_LEAVES = 32
+
 
 def takes(
     rule: Rule, backend: str, axis_name: AxisName, leaves: list[Stored], apply: bool

@@ -20,18 +20,16 @@ def on_one_cpu(
     definition: Callable[..., Result],
     *args: Any,
     elsewhere: Callable[[], None] = lambda: None,
-    tuned_value: bool = False,
 ) -> Result:
     """Returns `tuned(*args)` on one CPU device, and `definition(*args)` everywhere else.
 
     Neither may close over a traced value. Leaves of `args` that are not arrays stay static.
-    `elsewhere` is called when the devices, rather than a transformation, rule `tuned` out. With
-    `tuned_value`, differentiation takes only the derivative from the definition.
+    `elsewhere` is called when the devices, rather than a transformation, rule `tuned` out.
     """
     if not may_be_on_one_device(args):
         elsewhere()
         return definition(*args)
-    return _bind(tuned, definition, args, elsewhere=elsewhere, tuned_value=tuned_value)
+    return _bind(tuned, definition, args, elsewhere=elsewhere)
 
 
 def with_transpose(
@@ -67,7 +65,6 @@ def _bind(
     args: Any,
     *,
     elsewhere: Callable[[], None] = lambda: None,
-    tuned_value: bool = False,
     transpose: Any = None,
 ) -> Result:
     leaves, structure = jax.tree.flatten(args)
@@ -85,7 +82,6 @@ def _bind(
         tuned=jaxpr_as_fun(program),
         definition=lambda *arrays: jax.tree.leaves(definition(*unflatten(arrays))),
         elsewhere=elsewhere,
-        tuned_value=tuned_value,
         transpose=transpose,
         avals=tuple(program.out_avals),
     )
@@ -120,16 +116,17 @@ def _lower(
     return mlir.lower_fun(definition)(context, *values)
 
 
-def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+def _differentiate(
+    primals: Sequence[Any], tangents: Sequence[Any], *, definition: Flat, **_: Any
+) -> Any:
     # Zero tangents stay out: times an infinite derivative they would give NaN.
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def of_moving(*values: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(moving, values, strict=True))
-        return params["definition"](*(replaced.get(i, primal) for i, primal in enumerate(primals)))
+        return definition(*(replaced.get(i, primal) for i, primal in enumerate(primals)))
 
-    values, dots = jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
-    return _choice_p.bind(*primals, **params) if params["tuned_value"] else values, dots
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, definition: Flat, **_: Any) -> Any:

@@ -31,17 +31,13 @@ def use_native(backend: str, args: Any, *, applies: bool = True) -> bool:
 
 
 def call(
-    backend: str,
-    kernel: Callable[..., Result],
-    xla: Callable[..., Result],
-    *args: Any,
-    tuned_value: bool = False,
+    backend: str, kernel: Callable[..., Result], xla: Callable[..., Result], *args: Any
 ) -> Result:
     """Runs the kernel on one CPU device. Across several, it would gather its operands."""
     if not use_native(backend, args):
         return xla(*args)
     elsewhere = functools.partial(_fall_back, backend, _ELSEWHERE)
-    return on_one_cpu(kernel, xla, *args, elsewhere=elsewhere, tuned_value=tuned_value)
+    return on_one_cpu(kernel, xla, *args, elsewhere=elsewhere)
 
 
 def _fall_back(backend: str, reason: str) -> None:

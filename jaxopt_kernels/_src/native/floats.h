@@ -54,9 +54,9 @@ uint32_t RoundedBits(float x) {
   return (size > kInfinityBits ? 0x7E00 : number) | (bits & kSignBit) >> 16;
 }
 
-template <typename Stored>
-Stored Narrow(float x) {
-  if constexpr (std::is_same_v<Stored, float>)
+template <typename Stored, typename T>
+Stored Narrow(T x) {
+  if constexpr (std::is_floating_point_v<Stored>)
     return x;
   else
     return Stored(RoundedBits<Stored>(x));

@@ -15,7 +15,8 @@ _LIBRARY = Path(__file__).with_name("libkernels.so")
 _KERNELS = (
     *("jk_momentum", "jk_rmsprop", "jk_lamb", "jk_all_finite"),
     *("jk_merge_rows", "jk_take_rows", "jk_put_rows"),
-    *("jk_channel_moments", "jk_channel_cotangent_sums", "jk_channel_affine", "jk_smooth_l1_sum"),
+    *("jk_channel_moments", "jk_channel_cotangent_sums", "jk_channel_affine"),
+    *("jk_smooth_l1_sum", "jk_smooth_l1_grad"),
 )
 
 

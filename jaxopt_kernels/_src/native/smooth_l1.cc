@@ -1,9 +1,10 @@
-// The sum of the smooth L1 loss. Operands: predictions and targets in one format, then beta.
+// The summed smooth L1 loss and its gradient. Operands: predictions and targets in one format,
+// beta, and for the gradient the cotangent of the sum.
 #include <cmath>
 #include <numeric>
 #include <vector>
 
-#include "handler.h"
+#include "channels.h"
 
 namespace jk {
 namespace {
@@ -33,7 +34,28 @@ void SmoothL1Sum(Call& call) {
   });
 }
 
+void SmoothL1Grad(Call& call) {
+  const Channels elements(call);
+  const Floats predictions = call.AnyFloats(elements.size());
+  const Floats targets = call.Input(predictions.dtype, predictions.size);
+  predictions.AsStored([&](auto* x) {
+    using Stored = Pointee<decltype(x)>;
+    using T = decltype(Widen(*x));
+    const T *width = call.Input<T>(1), *cotangent = call.Input<T>(1);
+    const Floats result = call.Output(predictions.dtype, predictions.size);
+    if (call.Mismatched()) return;
+
+    const Stored* y = static_cast<Stored*>(targets.data);
+    elements.Map(static_cast<Stored*>(result.data), [=, beta = *width, factor = *cotangent](
+                                                        int64_t i, int64_t) {
+      const T d = Widen(x[i]) - Widen(y[i]), linear = d / beta, sign = d > 0 ? 1 : d < 0 ? -1 : d;
+      return Narrow<Stored>(factor * (std::abs(d) < beta ? linear : sign));
+    });
+  });
+}
+
 }  // namespace
 }  // namespace jk
 
 JK_EXPORT(jk_smooth_l1_sum, jk::SmoothL1Sum);
+JK_EXPORT(jk_smooth_l1_grad, jk::SmoothL1Grad);
