@@ -13,7 +13,7 @@ from jaxopt_kernels._src.core.stored import Advanced, Outcome, Stored, outcome
 from jaxopt_kernels._src.native import dispatch, library
 
 # XLA's compile time grows faster than the square of the number of arrays that one call overwrites.
-MAX_LEAVES = 32
+MAX_LEAVES = 64
 
 
 def takes(
