@@ -69,6 +69,33 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def optional_float_dtype(name: str, value: Any) -> np.dtype | None:
+    if value is None:
+        return None
+    if isinstance(value, jax.Array | np.ndarray | np.generic | float):
+        raise TypeError(
+            f"{name} must be a dtype, not a number. optax.inject_hyperparams takes jnp.bfloat16 "
+            f"for a schedule: pass it static_args={name!r}."
+        )
+    dtype = jax.dtypes.canonicalize_dtype(value)
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        raise TypeError(f"{name} must be None, bfloat16, float16, float32 or float64, got {dtype}.")
+    return dtype
+
+
+def seed(value: Any) -> Any:
+    """Checks a seed, and returns it as a uint32."""
+    traced = isinstance(value, jax.core.Tracer)
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    is_integer = array.shape == () and jnp.issubdtype(array.dtype, jnp.integer)
+    if not is_integer or not (traced or 0 <= int(array) < 2**32):
+        raise ValueError(
+            f"seed must be an integer from 0 to 2**32 - 1, got {value!r}. From a PRNG key, make "
+            "one with jax.random.bits(key)."
+        )
+    return array.astype(np.uint32)
+
+
 def is_known(value: Scalar | None, constant: float) -> bool:
     return isinstance(value, float) and value == constant
 

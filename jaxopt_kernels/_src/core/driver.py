@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.core import arguments, kernels, precision
 from jaxopt_kernels._src.core.arguments import NON_NEGATIVE, Scalar, as_dtype
 from jaxopt_kernels._src.core.collectives import AxisName
 from jaxopt_kernels._src.core.masks import Mask, check_mask, resolve_mask
+from jaxopt_kernels._src.core.rounding import fold_in
 from jaxopt_kernels._src.core.rule import Rule, Slot, Step
 from jaxopt_kernels._src.core.skipping import Skip, advance_counters, should_skip, unless_skipped
 from jaxopt_kernels._src.core.stored import Advanced, Stored, advance, joined
@@ -35,6 +36,9 @@ class Optimizer:
         weight_decay_mask: Mask,
         skip_nonfinite: bool,
         master_weights: bool,
+        state_dtype: DTypeLike | None,
+        stochastic_rounding: bool,
+        seed: ArrayLike,
         axis_name: AxisName,
         backend: str,
     ) -> None:
@@ -50,6 +54,9 @@ class Optimizer:
             check_mask(name, mask)
         self.skip_nonfinite = arguments.flag("skip_nonfinite", skip_nonfinite)
         self.master_weights = arguments.flag("master_weights", master_weights)
+        self.state_dtype = arguments.optional_float_dtype("state_dtype", state_dtype)
+        self.stochastic = arguments.flag("stochastic_rounding", stochastic_rounding)
+        self.seed = arguments.seed(seed)
         self.axis_name = axis_name
         dispatch.check_backend(backend)
         self.backend = backend
@@ -66,7 +73,7 @@ class Optimizer:
             if slot is not None:
                 fill = functools.partial(_full_like, value=slot.initial)
                 fields[name] = tree.structure.unflatten(
-                    map(fill, tree.leaves, _slot_dtypes(slot, tree))
+                    map(fill, tree.leaves, self._slot_dtypes(slot, tree))
                 )
         dtypes = self._master_dtypes(tree)
         # optax.tree.map_params finds param-shaped fields by passing a tree without leaves.
@@ -135,11 +142,17 @@ class Optimizer:
             for param, dtype in zip(tree.leaves, tree.compute_dtypes(), strict=True)
         ]
 
+    def _slot_dtypes(self, slot: Slot, tree: ParamTree) -> list[Any]:
+        wide = [precision.real_dtype(d) if slot.real else d for d in tree.compute_dtypes()]
+        if self.state_dtype is None:
+            return wide
+        return [dtype if dtype.kind == "c" else self.state_dtype for dtype in wide]
+
     def _leaves(self, tree: ParamTree, params: Any, grads: Any, state: Any) -> list[Stored]:
         masters = tree.slot("master", state.master, self._master_dtypes(tree))
         grads = tree.grads(grads)
         slots = {
-            name: tree.slot(name, getattr(state, name), _slot_dtypes(slot, tree))
+            name: tree.slot(name, getattr(state, name), self._slot_dtypes(slot, tree))
             for name, slot in self.rule.slots.items()
             if slot is not None
         }
@@ -147,7 +160,7 @@ class Optimizer:
             name: resolve_mask(name, mask, params, default)
             for name, (mask, default) in self.masks.items()
         }
-        leaves = []
+        leaves, positions = [], _positions(params)
         for i, (grad, dtype) in enumerate(zip(grads, tree.compute_dtypes(), strict=True)):
             ids, values = merged(grad, self.backend) if is_sparse(grad) else (None, grad)
             leaf = Stored(
@@ -157,6 +170,7 @@ class Optimizer:
                 grad_ids=ids,
                 slots={name: arrays[i] for name, arrays in slots.items()},
                 masks={name: values[i] for name, values in masks.items()},
+                position=positions[i],
             )
             leaves.append(leaf)
         return leaves
@@ -166,7 +180,11 @@ class Optimizer:
         lr = self.learning_rate
         if callable(lr):
             lr = arguments.number("The learning_rate schedule's value", lr(count), NON_NEGATIVE)
-        native = kernels.takes(self.rule, self.backend, self.axis_name, leaves, apply)
+        key = fold_in(0, self.seed, count) if self.stochastic else None
+        split = self.axis_name is not None
+        native = kernels.takes(
+            self.rule, self.backend, leaves, apply=apply, stochastic=self.stochastic, split=split
+        )
         groups: dict[Any, list[int]] = {}
         for i, leaf in enumerate(leaves):
             call = i // kernels.MAX_LEAVES if native[i] else None
@@ -178,7 +196,7 @@ class Optimizer:
         for (dtype, call), members in groups.items():
             numbers = self.rule.hyper, lr, self.weight_decay
             hyper, *rates = jax.tree.map(functools.partial(as_dtype, dtype=dtype), numbers)
-            step = Step(rates[0], rates[1], count.astype(dtype) + 1, skip, self.axis_name)
+            step = Step(rates[0], rates[1], count.astype(dtype) + 1, skip, key, self.axis_name)
             backend = "xla" if call is None else self.backend
             group = [leaves[i] for i in members]
             parts.append(dispatch.call(backend, in_kernel, on_xla, hyper, step, group))
@@ -190,8 +208,10 @@ def own_optimizer(tx: optax.GradientTransformation) -> Optimizer | None:
     return owner if isinstance(owner, Optimizer) else None
 
 
-def _slot_dtypes(slot: Slot, tree: ParamTree) -> list[Any]:
-    return [precision.real_dtype(d) if slot.real else d for d in tree.compute_dtypes()]
+def _positions(params: Any) -> list[int]:
+    """Each leaf's index, counting those that optax.partition has handed to other optimizers."""
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
+    return [i for i, node in enumerate(nodes) if not isinstance(node, optax.MaskedNode)]
 
 
 def _full_like(param: jax.Array, dtype: Any, value: Scalar) -> jax.Array:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._src.core.arguments import is_known
-from jaxopt_kernels._src.core.collectives import AxisName
 from jaxopt_kernels._src.core.rule import Kernel, Rule, Step
 from jaxopt_kernels._src.core.stored import Advanced, Outcome, Stored, outcome
 from jaxopt_kernels._src.native import dispatch, library
@@ -17,17 +16,20 @@ MAX_LEAVES = 64
 
 
 def takes(
-    rule: Rule, backend: str, axis_name: AxisName, leaves: list[Stored], apply: bool
+    rule: Rule, backend: str, leaves: list[Stored], *, apply: bool, stochastic: bool, split: bool
 ) -> list[bool]:
     """For each leaf, whether it goes to the kernel."""
     kernel = rule.kernel
     if not leaves or kernel is None or not (apply or kernel.finish):
         return [False] * len(leaves)
     fits = [
-        not (jnp.iscomplexobj(leaf.param) or leaf.masks.get(kernel.excluding_mask or ""))
+        not jnp.iscomplexobj(leaf.param)
+        and not leaf.masks.get(kernel.excluding_mask or "")
+        and not (stochastic and leaf.loses_digits)
+        and all(slot.dtype == leaf.dtype for slot in leaf.slots.values())
         for leaf in leaves
     ]
-    native = dispatch.use_native(backend, leaves, applies=any(fits) and axis_name is None)
+    native = dispatch.use_native(backend, leaves, applies=any(fits) and not split)
     return [native and fit for fit in fits]
 
 

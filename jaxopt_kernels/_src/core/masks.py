@@ -75,6 +75,9 @@ class _GuardingSignature(inspect.Signature):
         for name, value in bound.arguments.items():
             if name.endswith("_mask") and _is_function(value):
                 bound.arguments[name] = functools.partial(_refuse_step_count, name, value)
+            elif name == "seed" and isinstance(value, int) and 0 <= value < 2**32:
+                # As a Python int, it would become a hyper-parameter in the injected state.
+                bound.arguments[name] = np.uint32(value)
         return bound
 
 

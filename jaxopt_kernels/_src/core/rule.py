@@ -22,6 +22,7 @@ class Step:
     weight_decay: Scalar
     t: jax.Array
     skip: Skip
+    noise_key: jax.Array | None  # None unless rounding is stochastic.
     axis_name: AxisName = dataclasses.field(metadata={"static": True})
 
 

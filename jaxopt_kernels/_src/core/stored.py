@@ -1,5 +1,6 @@
 """From leaves as they are stored to a rule's equations, and from their moves back."""
 
+import zlib
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._src.core import precision
+from jaxopt_kernels._src.core.collectives import shard_index
+from jaxopt_kernels._src.core.rounding import fold_in, noise_like, round_stochastically
 from jaxopt_kernels._src.core.rule import Leaf, Move, Rule, Step
 from jaxopt_kernels._src.core.skipping import unless_skipped, update_unless_skipped
 
@@ -20,11 +23,17 @@ class Stored(NamedTuple):
     grad_ids: jax.Array | None
     slots: dict[str, jax.Array]
     masks: dict[str, bool]
+    position: int  # Sets its noise apart from that of other leaves.
 
     @property
     def dtype(self) -> np.dtype:
         """The dtype of its arithmetic."""
         return precision.compute_dtype(self.param.dtype)
+
+    @property
+    def loses_digits(self) -> bool:
+        """Whether the parameter is rounded with no master to keep the rest."""
+        return self.master is None and precision.is_16_bit(self.param.dtype)
 
     def widened(self, step: Step) -> Leaf:
         weights = self.param
@@ -34,10 +43,13 @@ class Stored(NamedTuple):
             param=weights.astype(self.dtype),
             grad_values=self.grad_values.astype(self.dtype),
             grad_ids=self.grad_ids,
-            slots=self.slots,
+            slots={name: x.astype(self._wide_dtype(x)) for name, x in self.slots.items()},
             weight_decay=step.weight_decay if self.masks["weight_decay_mask"] else 0.0,
             masks=self.masks,
         )
+
+    def _wide_dtype(self, slot: jax.Array) -> np.dtype:
+        return self.dtype if jnp.iscomplexobj(slot) else precision.real_dtype(self.dtype)
 
 
 class Outcome(NamedTuple):
@@ -62,16 +74,37 @@ def advance(rule: Rule, apply: bool, hyper: Any, step: Step, leaves: list[Stored
 
 
 def outcome(step: Step, old: Stored, move: Move, apply: bool) -> Outcome:
-    param, master = old.param, old.master
-    if master is None:
-        change = move.change.astype(param.dtype)
-        result = param + change if apply else change
-    else:
-        master = unless_skipped(step.skip, move.leaf.param + move.change, master)
-        result = master.astype(param.dtype) if apply else precision.update_towards(master, param)
+    def on_grid(x: jax.Array, dtype: Any, name: str) -> jax.Array:
+        """x, ready for a plain cast to `dtype`."""
+        if step.noise_key is None or not precision.is_16_bit(dtype):
+            return x
+        key = fold_in(step.noise_key, old.position, np.uint32(zlib.crc32(name.encode())))
+        noise = noise_like(x, key, shard_index(step.axis_name, old.param))
+        return round_stochastically(dtype, x.astype(jnp.float32), noise)
+
+    def stored(name: str, x: jax.Array) -> jax.Array:
+        before = old.slots[name]
+        if x.dtype == before.dtype:
+            return x
+        return unless_skipped(
+            step.skip, on_grid(x, before.dtype, name).astype(before.dtype), before
+        )
+
+    param, master, goal = old.param, old.master, None
+    if master is not None:
+        goal = master = unless_skipped(step.skip, move.leaf.param + move.change, master)
+    elif old.loses_digits and step.noise_key is not None:
+        goal = on_grid(move.leaf.param + move.change, param.dtype, "param")
+    slots = {name: stored(name, x) for name, x in move.leaf.slots.items()}
     if apply:
-        return Outcome(unless_skipped(step.skip, result, param), master, move.leaf.slots)
-    return Outcome(update_unless_skipped(step.skip, result), master, move.leaf.slots)
+        moved = (
+            param + move.change.astype(param.dtype) if goal is None else goal.astype(param.dtype)
+        )
+        return Outcome(unless_skipped(step.skip, moved, param), master, slots)
+    update = (
+        move.change.astype(param.dtype) if goal is None else precision.update_towards(goal, param)
+    )
+    return Outcome(update_unless_skipped(step.skip, update), master, slots)
 
 
 def joined(parts: list[Advanced], positions: list[int]) -> Advanced:

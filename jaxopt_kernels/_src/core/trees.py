@@ -72,7 +72,8 @@ class ParamTree:
         """The leaves of a state field, which has an array wherever `dtypes` is not None."""
         fix = (
             "The state must come from this optimizer's init, on params of the same shapes and "
-            "dtypes. If applying an update changed a parameter's dtype, apply it with jk.step."
+            "dtypes, and with the same state_dtype and master_weights. If applying an update "
+            "changed a parameter's dtype, apply it with jk.step."
         )
         if tree is None:
             leaves = [None] * len(dtypes)

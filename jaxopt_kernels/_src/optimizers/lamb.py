@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.core.arguments import (
     BELOW_ONE,
@@ -137,6 +137,9 @@ def lamb(
     per_slice_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
+    state_dtype: DTypeLike | None = None,
+    stochastic_rounding: bool = False,
+    seed: ArrayLike = 0,
     axis_name: AxisName = None,
     backend: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
@@ -160,6 +163,10 @@ def lamb(
             or the rows of a table. By default, none.
         skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
         master_weights: Step 16-bit parameters through a float32 copy.
+        state_dtype: The dtype in which state is stored. By default, float32 or wider.
+        stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
+            small steps count on average.
+        seed: Chooses the noise of stochastic rounding.
         axis_name: The `shard_map` axis over which leaves are split, and norms summed.
         backend: "xla", or "auto" for a native CPU kernel where there is one.
 
@@ -200,6 +207,9 @@ def lamb(
         weight_decay_mask=weight_decay_mask,
         skip_nonfinite=skip_nonfinite,
         master_weights=master_weights,
+        state_dtype=state_dtype,
+        stochastic_rounding=stochastic_rounding,
+        seed=seed,
         axis_name=axis_name,
         backend=backend,
     ).transformation()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.core.arguments import (
     BELOW_ONE,
@@ -83,6 +83,9 @@ def momentum(
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
+    state_dtype: DTypeLike | None = None,
+    stochastic_rounding: bool = False,
+    seed: ArrayLike = 0,
     axis_name: AxisName = None,
     backend: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
@@ -101,6 +104,10 @@ def momentum(
             of the params that returns one. By default, all.
         skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
         master_weights: Step 16-bit parameters through a float32 copy.
+        state_dtype: The dtype in which state is stored. By default, float32 or wider.
+        stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
+            small steps count on average.
+        seed: Chooses the noise of stochastic rounding.
         axis_name: The `shard_map` axis over which leaves are split.
         backend: "xla", or "auto" for a native CPU kernel where there is one.
 
@@ -128,6 +135,9 @@ def momentum(
         weight_decay_mask=weight_decay_mask,
         skip_nonfinite=skip_nonfinite,
         master_weights=master_weights,
+        state_dtype=state_dtype,
+        stochastic_rounding=stochastic_rounding,
+        seed=seed,
         axis_name=axis_name,
         backend=backend,
     ).transformation()

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.core.arguments import BELOW_ONE, NON_NEGATIVE, Scalar, flag, number
 from jaxopt_kernels._src.core.collectives import AxisName
@@ -83,6 +83,9 @@ def rmsprop(
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
+    state_dtype: DTypeLike | None = None,
+    stochastic_rounding: bool = False,
+    seed: ArrayLike = 0,
     axis_name: AxisName = None,
     backend: str = "auto",
 ) -> optax.GradientTransformationExtraArgs:
@@ -102,6 +105,10 @@ def rmsprop(
         weight_decay_mask: The leaves that decay, as in `momentum`.
         skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
         master_weights: Step 16-bit parameters through a float32 copy.
+        state_dtype: The dtype in which state is stored. By default, float32 or wider.
+        stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
+            small steps count on average.
+        seed: Chooses the noise of stochastic rounding.
         axis_name: The `shard_map` axis over which leaves are split.
         backend: "xla", or "auto" for a native CPU kernel where there is one.
 
@@ -136,6 +143,9 @@ def rmsprop(
         weight_decay_mask=weight_decay_mask,
         skip_nonfinite=skip_nonfinite,
         master_weights=master_weights,
+        state_dtype=state_dtype,
+        stochastic_rounding=stochastic_rounding,
+        seed=seed,
         axis_name=axis_name,
         backend=backend,
     ).transformation()
