@@ -1,6 +1,7 @@
 import hypothesis
 import jax
 import pytest
+from devices import make_mesh
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -20,5 +21,4 @@ def x64():
 
 @pytest.fixture
 def mesh():
-    devices = jax.devices("cpu")[:2]
-    return jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,), devices=devices)
+    return make_mesh(i=2)

@@ -1,5 +1,6 @@
 """The global norm of a tree, and clipping by it."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -22,19 +23,13 @@ def global_norm(tree: Any, *, axis_name: AxisName = None) -> jax.Array:
     """√(Σ|x|²) over all leaves, in float32 or wider. It is finite even where the squares are not.
 
     Under `shard_map`, leaves that are split over `axis_name` are summed across it, and replicated
-    ones count once.
+    ones count once. A `RowSparse` that differs between shards is taken for the gradient of a table
+    that is split.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> float(jk.global_norm([jnp.float16(300), jnp.float16(400)]))
     500.0
     """
-    for path, leaf in jax.tree.leaves_with_path(tree, is_sparse):
-        if is_sparse(leaf) and split_axes(axis_name, leaf.values):
-            raise ValueError(
-                f"The RowSparse at tree{jax.tree_util.keystr(path)} is split over {axis_name!r}, "
-                "and shards may share ids, so their norms do not add. Join the shards first with "
-                "lax.all_gather(grad, axis_name, tiled=True), and leave out axis_name."
-            )
     leaves = [nonzero_part(leaf) for leaf in jax.tree.leaves(tree, is_sparse)]
     dtype = real_dtype(compute_dtype(*(leaf.dtype for leaf in leaves)))
     # A second sum, shrunk by a power of two, serves when the first overflows.
@@ -66,6 +61,8 @@ def clip_by_global_norm(
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         grads = jax.tree.map_with_path(_checked, updates, is_leaf=is_sparse)
+        if params is not None and axis_name is not None:
+            jax.tree.map_with_path(functools.partial(_check_split, axis_name), params, grads)
         norm = global_norm(grads, axis_name=axis_name)
         limit = as_dtype(bound, norm.dtype)
         within = norm <= limit
@@ -87,3 +84,14 @@ def clip_by_global_norm(
 
 def _checked(path: Any, grad: Any) -> Any:
     return grad if is_sparse(grad) else float_leaf("grads", path, grad)
+
+
+def _check_split(axis_name: AxisName, path: Any, param: Any, grad: Any) -> None:
+    if is_sparse(grad) and set(split_axes(axis_name, grad.values)) - set(
+        split_axes(axis_name, param)
+    ):
+        raise ValueError(
+            f"The RowSparse at grads{jax.tree_util.keystr(path)} is split over {axis_name!r}, but "
+            "its table is not, so shards may share ids and their norms do not add. Use "
+            "jk.sparse_value_and_grad, which joins them, or lax.all_gather with tiled=True."
+        )

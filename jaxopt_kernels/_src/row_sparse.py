@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxopt_kernels._src import rows as row_ops
+from jaxopt_kernels._src.explicit import replicated
 
 _MAX_ROWS = 2**31 - 2
 
@@ -171,9 +172,10 @@ def is_sparse(node: Any) -> bool:
 
 def flat(sparse: RowSparse) -> tuple[jax.Array, jax.Array]:
     """A vector of ids in which all padding is `num_rows`, and the values with one row for each."""
-    ids = sparse.ids
-    values = jnp.reshape(sparse.values, (ids.size, *sparse.shape[1:]))
-    lost = jnp.expand_dims(_overwritten(sparse).ravel(), range(1, values.ndim))
+    # Any shard of a batch may name any row, so this is where explicitly sharded ones meet.
+    ids, values, lost = map(replicated, (sparse.ids, sparse.values, _overwritten(sparse)))
+    values = jnp.reshape(values, (ids.size, *sparse.shape[1:]))
+    lost = jnp.expand_dims(lost.ravel(), range(1, values.ndim))
     values = jnp.where(lost, jnp.nan, values)  # Traced ids cannot raise.
     return jnp.where(ids < 0, sparse.num_rows, ids).ravel(), values
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxopt_kernels._src.explicit import with_result_like
 from jaxopt_kernels._src.native import dispatch
 from jaxopt_kernels._src.native import rows as native
 
@@ -34,7 +35,10 @@ def take(table: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
 
 
 def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
-    return table.at[ids].get(mode="fill", fill_value=0)
+    def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
+        return table.at[ids].get(mode="fill", fill_value=0)
+
+    return with_result_like(table, gather, table, ids, whole=True)
 
 
 def put(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.Array:
@@ -43,13 +47,14 @@ def put(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.
 
 
 def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    return table.at[ids].set(rows, mode="drop")
+    return with_result_like(table, lambda t, i, x: t.at[i].set(x, mode="drop"), table, ids, rows)
 
 
 def add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
     """The table, in its own dtype, with each value added to its row."""
     if table.dtype.itemsize >= 4:
-        return table.at[ids].add(values.astype(table.dtype), mode="drop")
+        args = table, ids, values.astype(table.dtype)
+        return with_result_like(table, lambda t, i, x: t.at[i].add(x, mode="drop"), *args)
     # Each 16-bit row is rounded once, after all its additions. The native kernels serve where they
     # can, since XLA's CPU code may convert a whole bfloat16 table to write one row.
     ids, sums = merge(ids, values, len(table), "auto")
@@ -57,8 +62,12 @@ def add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
     return put(table, ids, jnp.where(sums == 0, rows, rows + sums), "auto")
 
 
-def spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> jax.Array:
+def spread(ids: jax.Array, values: jax.Array, table: jax.Array, variant: int) -> jax.Array:
     """The dense array of merged rows, as a gather. XLA does not take two variants for the same."""
+    return with_result_like(table, lambda *a: _spread(*a, len(table), variant), ids, values)
+
+
+def _spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> jax.Array:
     count = len(ids)
     position = jnp.full(num_rows, count, ids.dtype)
     position = position.at[ids].set(jnp.arange(count, dtype=ids.dtype), mode="drop")

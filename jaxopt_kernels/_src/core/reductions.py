@@ -16,11 +16,29 @@ _BLOCK = 1024
 Terms = tuple[jax.Array, ...]
 
 
-def fused_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms]:
+def fused_sums(
+    groups: Sequence[Terms], by_slice: Sequence[bool], tables: Sequence[bool]
+) -> list[Terms]:
     """Sums each array, whole or by slice of axis 0. A group's arrays share a shape and one pass."""
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(groups)):
         return _plain_sums(groups, by_slice)  # Run eagerly, nothing fuses anyway.
-    return on_one_cpu(_blocked_sums, _plain_sums, groups, by_slice)
+    return on_one_cpu(_blocked_sums, _sums_by_row, groups, by_slice, tables)
+
+
+def _sums_by_row(
+    groups: Sequence[Terms], by_slice: Sequence[bool], tables: Sequence[bool]
+) -> list[Terms]:
+    """On several CPUs, blocks would cut across shards. A table's rows serve instead."""
+    if jax.default_backend() == "cpu":
+        groups = [
+            _sum_last_axis(terms) if is_table and _has_short_rows(terms[0]) else terms
+            for terms, is_table in zip(groups, tables, strict=True)
+        ]
+    return _plain_sums(groups, by_slice)
+
+
+def _has_short_rows(x: jax.Array) -> bool:
+    return x.ndim > 1 and x.shape[-1] <= _BLOCK and not jax.typeof(x).sharding.spec[-1]
 
 
 def _plain_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms]:
@@ -30,7 +48,9 @@ def _plain_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms
     ]
 
 
-def _blocked_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms]:
+def _blocked_sums(
+    groups: Sequence[Terms], by_slice: Sequence[bool], _: Sequence[bool]
+) -> list[Terms]:
     """XLA's CPU code fuses its operands into a variadic reduce, but writes them out for a sum."""
     results = []
     for terms, kept in zip(groups, by_slice, strict=True):

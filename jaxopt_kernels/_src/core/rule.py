@@ -46,7 +46,7 @@ class Leaf:
         """The dense gradient. For a sparse one it is a look-up, which XLA fuses into one reader."""
         if self.grad_ids is None:
             return self.grad_values
-        return rows.spread(self.grad_ids, self.grad_values, len(self.param), self.reading)
+        return rows.spread(self.grad_ids, self.grad_values, self.param, self.reading)
 
     def rereading(self) -> Self:
         """This leaf for another pass. XLA would write out a look-up that two passes share."""

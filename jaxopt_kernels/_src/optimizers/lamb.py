@@ -61,7 +61,8 @@ def _equations(h: _Hyper, step: Step, leaves: list[Leaf]) -> list[Move]:
         u = leaf.plus_decay(divide(m * debias[0], sqrt(v * debias[1]) + h.eps, h.eps))
         advanced.append(leaf)
         squares.append((square(leaf.param), square(u)))
-    squared_norms = fused_sums(squares, list(map(_is_sliced, leaves)))
+    tables = [leaf.grad_ids is not None for leaf in leaves]
+    squared_norms = fused_sums(squares, list(map(_is_sliced, leaves)), tables)
     ratios = [_trust_ratio(h, step, *pair) for pair in zip(advanced, squared_norms, strict=True)]
     return _moves(h, step, advanced, ratios)
 

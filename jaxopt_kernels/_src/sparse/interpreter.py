@@ -212,12 +212,35 @@ def _following(plan: int | Dense, entry: Account, aval: Any) -> Account:
     return Sum((padded(entry.gathered(aval), plan),) if plan else (), entry.carries)
 
 
+def _exchanged(equation: Any, account: Account) -> Account:
+    """The rows of a table that changes its sharding, or that is summed over devices."""
+    if isinstance(account, Dense):
+        return account
+    if equation.primitive.name == "reshard":
+        whole = equation.outvars[0].aval.sharding.update(spec=jax.P())
+        return jax.reshard(account, whole)
+    if account.carries:
+        return _dense(equation)
+    return Sum(tuple(_from_all_shards(part, equation.params["axes"]) for part in account.rows))
+
+
+def _from_all_shards(part: RowSparse, axes: Any) -> RowSparse:
+    def joined(x: jax.Array) -> jax.Array:
+        same = tuple(a for a in axes if a not in jax.typeof(x).manual_axis_type.varying)
+        return lax.all_gather(lax.pcast(x, same, to="varying"), axes, tiled=True, to="invarying")
+
+    ids, values = map(joined, flat(part))
+    return RowSparse(ids, values, part.num_rows)
+
+
 def _account(equation: Any, args: list[Any], accounts: list[Account]) -> Account:
     """The account of the table-shaped result of one operation."""
     name, params, shape = equation.primitive.name, equation.params, equation.outvars[0].aval.shape
     if name == "add_any":
         return _add(*accounts)
-    if name in ("convert_element_type", "copy", "sharding_constraint", "device_put"):
+    if name in ("reshard", "psum_invariant") and len(args) == 1:
+        return _exchanged(equation, accounts[0])
+    if name in ("convert_element_type", "copy", "sharding_constraint", "device_put", "pvary"):
         # A cast of the table is left out: its rows are cast once, to the parameter's dtype.
         keeps_kind = jnp.iscomplexobj(args[0]) == jnp.iscomplexobj(equation.outvars[0].aval)
         return accounts[0] if keeps_kind and len(args) == 1 else _dense(equation)
