@@ -88,6 +88,9 @@ TRANSFORMATIONS = {
     "vmap_of_grad": lambda f: doubled(jax.grad(f, ALL)),
     "grad_of_vmap": lambda f: jax.grad(lambda *args: doubled(f)(*args).sum(), ALL),
     "checkpoint": lambda f: jax.grad(jax.checkpoint(f), ALL),
+    "transposed_pullback": lambda f: (
+        lambda *args: jax.linear_transpose(jax.vjp(f, *args)[1], 1.0)(args)
+    ),
     "scan": lambda f: jax.grad(scanned(f), ALL),
 }
 
@@ -134,4 +137,26 @@ def test_the_smooth_l1_sum_transforms_and_shows_a_nan():
     assert jax.vmap(total)(jnp.stack([x, 0 * x])).tolist() == [2.625 * 2**15, 0]
     assert jax.hessian(lambda a: total(a * x))(1.0) == 0.25 * 2**15
     assert jax.grad(total, 1)(x, 1.0) == -0.625 * 2**15
+    assert jax.grad(lambda t: jk.smooth_l1_loss(x, t, reduction="sum"))(0 * x)[:2].tolist() == [
+        -0.5,
+        -1,
+    ]
+    assert jax.linear_transpose(jax.vjp(total, x)[1], 1.0)((x,)) == (3.25 * 2**15,)
     assert jnp.isnan(total(x.at[-1].set(jnp.nan)))
+
+
+def test_export_with_a_symbolic_batch_size():
+    def results(x):
+        frozen, trained = (
+            normalize("auto", x, jnp.ones(32), None, training=t) for t in (False, True)
+        )
+        return frozen, trained, jk.smooth_l1_loss(x, x * x, reduction="mean")
+
+    x, batch = inputs((5, 32))[1], jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 32"), "f")
+    assert_close(jax.export.export(jax.jit(results))(batch).call(x), jax.jit(results)(x))
+
+
+@pytest.mark.parametrize("shape", [(40, 3, 1), (40, 3, 2)])
+def test_short_rows_that_auto_shares_with_xla(shape):
+    auto, xla = (jax.jit(both_ways, static_argnums=0)(b, *inputs(shape)) for b in ("auto", "xla"))
+    assert_close(auto, xla)

@@ -107,7 +107,7 @@ def _difference(x: jax.Array, y: jax.Array) -> jax.Array:
 def _total(x: jax.Array, y: jax.Array, beta: Scalar) -> jax.Array:
     """The summed loss. XLA's CPU code would first write out every element's."""
     fits = x.dtype in library.FLOATS and (x.dtype, x.shape) == (y.dtype, y.shape)
-    if dispatch.use_native("auto", (x, y, beta), applies=fits and x.size >= _MIN_NATIVE_SIZE):
+    if dispatch.use_native("auto", (x, y, beta), applies=fits) and x.size >= _MIN_NATIVE_SIZE:
         return _native_total(x, y, jnp.asarray(beta, compute_dtype(x.dtype)))
     return _xla_total(x, y, beta)
 
@@ -132,9 +132,10 @@ def _native_total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
     def on_xla(x: jax.Array, y: jax.Array, beta: jax.Array, cotangent: jax.Array) -> jax.Array:
         return (cotangent * _slope(_difference(x, y), beta)).astype(x.dtype)
 
-    def pull_back(args: Any, cotangent: jax.Array) -> Any:
+    def pull_back(args: Any, cotangent: jax.Array, wanted: list[bool]) -> Any:
         dx = dispatch.call("auto", in_kernel, on_xla, *args, cotangent)
-        return dx, -dx, cotangent * jax.grad(_xla_total, 2)(*args)
+        d_beta = cotangent * jax.grad(_xla_total, 2)(*args) if wanted[2] else 0.0
+        return dx, -dx if wanted[1] else 0.0, d_beta
 
     def push_forward(args: Any, dots: Any) -> jax.Array:
         return jax.jvp(_xla_total, args, dots)[1]

@@ -115,8 +115,8 @@ class Optimizer:
         for name, slot in self.rule.slots.items():
             if slot is not None:
                 fields[name] = tree.structure.unflatten(x.slots[name] for x in outcomes)
-        if (name := self.rule.logged_field or "") and log is not None:
-            fields[name] = unless_skipped(skip, log, getattr(state, name))
+        if (logged := self.rule.logged_field) and log is not None:
+            fields[logged] = unless_skipped(skip, log, getattr(state, logged))
         return tree.structure.unflatten(x.result for x in outcomes), state._replace(**fields)
 
     def _check_call(self, grads: Any, state: Any, params: Any) -> None:
@@ -191,7 +191,7 @@ class Optimizer:
             groups.setdefault((precision.real_dtype(leaf.dtype), call), []).append(i)
 
         on_xla = functools.partial(advance, self.rule, apply)
-        in_kernel = functools.partial(kernels.advance, self.rule, apply)
+        in_kernel = functools.partial(kernels.advance_natively, self.rule, apply)
         parts = []
         for (dtype, call), members in groups.items():
             numbers = self.rule.hyper, lr, self.weight_decay

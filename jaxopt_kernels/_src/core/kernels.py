@@ -24,7 +24,7 @@ def takes(
         return [False] * len(leaves)
     fits = [
         not jnp.iscomplexobj(leaf.param)
-        and not leaf.masks.get(kernel.excluding_mask or "")
+        and not (kernel.excluding_mask and leaf.masks[kernel.excluding_mask])
         and not (stochastic and leaf.loses_digits)
         and all(slot.dtype == leaf.dtype for slot in leaf.slots.values())
         for leaf in leaves
@@ -33,7 +33,9 @@ def takes(
     return [native and fit for fit in fits]
 
 
-def advance(rule: Rule, apply: bool, hyper: Any, step: Step, leaves: list[Stored]) -> Advanced:
+def advance_natively(
+    rule: Rule, apply: bool, hyper: Any, step: Step, leaves: list[Stored]
+) -> Advanced:
     """`stored.advance`, with one call for all leaves."""
     kernel = rule.kernel
     assert kernel is not None
@@ -78,6 +80,6 @@ def _flags(kernel: Kernel, step: Step, leaf: Stored) -> int:
         leaf.master is not None,
         leaf.grad_ids is not None,
         leaf.masks["weight_decay_mask"] and not is_known(step.weight_decay, 0),
-        leaf.masks.get(kernel.selecting_mask or "", False),
+        kernel.selecting_mask is not None and leaf.masks[kernel.selecting_mask],
     )
     return sum(bit << position for position, bit in enumerate(bits))

@@ -98,7 +98,7 @@ class Channels {
   }
 
  private:
-  static constexpr int64_t kAccumulators = 1024, kTileSize = 512, kStreamed = 128;
+  static constexpr int64_t kAccumulators = 1024, kShortSum = 512, kStreamed = 128;
 
   struct Block {
     int64_t row, rows, channel, channels;
@@ -136,10 +136,10 @@ class Channels {
       const int64_t c = block.channel + k, begin = (row * count_ + c) * run_;
       const int64_t end = begin + run_ / kLanes * kLanes;
       double *firsts = first + k * kLanes, *seconds = second + k * kLanes;
-      // Only a tile is summed in the terms' own precision.
-      for (int64_t at = begin; at < end; at += kTileSize) {
+      // Only a few terms are summed in the terms' own precision.
+      for (int64_t at = begin; at < end; at += kShortSum) {
         decltype(terms(0, 0).first) a[kLanes] = {}, b[kLanes] = {};
-        ForEachLane(std::min(kTileSize, end - at) / kLanes * kLanes,
+        ForEachLane(std::min(kShortSum, end - at) / kLanes * kLanes,
                     [&, terms](int64_t i, int lane) {
                       const auto pair = terms(at + i, c);
                       a[lane] += pair.first, b[lane] += pair.second;

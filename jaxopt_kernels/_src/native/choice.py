@@ -4,6 +4,8 @@ The pair is bound as a primitive, so the choice waits until lowering, when the p
 number of devices are known. Differentiating or batching the primitive gives the definition.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -34,29 +36,29 @@ def on_one_cpu(
 
 def with_transpose(
     linear: Callable[[Any, Any], jax.Array],
-    transpose: Callable[[Any, jax.Array], Any],
+    transpose: Callable[[Any, jax.Array, list[bool]], Any],
     fixed: Any,
     moving: Any,
 ) -> jax.Array:
-    """`linear(fixed, moving)`, whose reverse mode runs `transpose(fixed, cotangent)`.
+    """`linear(fixed, moving)`, whose reverse mode runs `transpose(fixed, cotangent, wanted)`.
 
+    That returns a cotangent for each leaf of `moving`, of which only the `wanted` ones are used.
     Unlike a `custom_vjp`, this leaves forward mode working. All leaves must be arrays.
     """
     structure, count = jax.tree.structure(fixed), len(jax.tree.leaves(fixed))
 
-    def flat_transpose(cotangent: Any, arrays: Sequence[Any]) -> list[Any]:
-        if isinstance(cotangent, ad.Zero):
-            return [None] * len(arrays)
-        pulled = transpose(jax.tree.unflatten(structure, arrays[:count]), cotangent)
-        pairs = zip(arrays, [None] * count + jax.tree.leaves(pulled), strict=True)
-        return [ct if ad.is_undefined_primal(x) else None for x, ct in pairs]
+    def flat_transpose(cotangents: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+        wanted = list(map(ad.is_undefined_primal, arrays[count:]))
+        pulled = transpose(jax.tree.unflatten(structure, arrays[:count]), cotangents[0], wanted)
+        return list(itertools.compress(jax.tree.leaves(pulled), wanted))
 
     return _bind(linear, linear, (fixed, moving), transpose=flat_transpose)
 
 
 def may_be_on_one_device(tree: Any) -> bool:
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
-    return bool(arrays) and all(jax.typeof(x).sharding.mesh.empty for x in arrays)
+    exported = any(jax.export.is_symbolic_dim(n) for x in arrays for n in x.shape)
+    return bool(arrays) and not exported and all(jax.typeof(x).sharding.mesh.empty for x in arrays)
 
 
 def _bind(
@@ -121,12 +123,28 @@ def _differentiate(
 ) -> Any:
     # Zero tangents stay out: times an infinite derivative they would give NaN.
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def of_moving(*values: jax.Array) -> list[jax.Array]:
-        replaced = dict(zip(moving, values, strict=True))
-        return definition(*(replaced.get(i, primal) for i, primal in enumerate(primals)))
-
+    of_moving = functools.partial(_call_replacing, definition, primals, moving)
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _transpose(
+    cotangents: Sequence[Any], *arrays: Any, definition: Flat, transpose: Any, **_: Any
+) -> list[Any]:
+    cotangents = list(map(ad.instantiate_zeros, cotangents))
+    linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x)]
+    if transpose:
+        pulled = transpose(cotangents, arrays)
+    else:
+        of_linear = functools.partial(_call_replacing, definition, arrays, linear)
+        pulled = jax.linear_transpose(of_linear, *(arrays[i].aval for i in linear))(cotangents)
+    return list(map(dict(zip(linear, pulled, strict=True)).get, range(len(arrays))))
+
+
+def _call_replacing(
+    function: Flat, arrays: Sequence[Any], positions: list[int], *values: jax.Array
+) -> list[jax.Array]:
+    replaced = dict(zip(positions, values, strict=True))
+    return function(*(replaced.get(i, x) for i, x in enumerate(arrays)))
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, definition: Flat, **_: Any) -> Any:
@@ -140,5 +158,5 @@ _choice_p.def_impl(_run_eagerly)
 _choice_p.def_abstract_eval(lambda *_, avals, **__: avals)
 mlir.register_lowering(_choice_p, _lower)
 ad.primitive_jvps[_choice_p] = _differentiate
-ad.primitive_transposes[_choice_p] = lambda cts, *arrays, transpose, **_: transpose(*cts, arrays)
+ad.primitive_transposes[_choice_p] = _transpose
 batching.primitive_batchers[_choice_p] = _batch

@@ -82,7 +82,7 @@ def _push_forward(passes: Passes, fixed: Any, tangents: Any) -> jax.Array:
     return (x_dot * gain + offset * gain_dot + shift_dot).astype(x.dtype)
 
 
-def _pull_back(passes: Passes, fixed: Any, dy: jax.Array) -> Any:
+def _pull_back(passes: Passes, fixed: Any, dy: jax.Array, _: list[bool]) -> Any:
     x, numbers, moments = fixed
     (gain, _), through_line = jax.vjp(_line, moments.residual, moments.var, numbers)
     d_residual, d_var, d_numbers = through_line(passes.cotangent_sums(x, dy, moments.pivot))
