@@ -19,22 +19,28 @@ LOSSES: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def held_out_error(loss: Callable[..., jax.Array]) -> float:
-    """Trains with a tenth of the targets far off; returns the RMS error on clean held-out data."""
+def make_data() -> tuple[np.ndarray, ...]:
+    """Training inputs and targets, a tenth of them far off; then clean held-out ones."""
     rng = np.random.default_rng(0)
     x = np.column_stack([rng.normal(size=(1500, 8)), np.ones(1500)])
     y = x @ rng.normal(size=9) + NOISE * rng.normal(size=1500)
     y[:100] += rng.uniform(10, 50, 100)
+    return x[:1000], y[:1000], x[1000:], y[1000:]
+
+
+def held_out_error(loss: Callable[..., jax.Array]) -> float:
+    """The RMS error on the held-out data, after training with this loss."""
+    x, y, held_out_x, held_out_y = make_data()
     tx = jk.momentum(optax.cosine_decay_schedule(0.05, STEPS))
 
     def step(_: int, carry: Any) -> Any:
         weights, state = carry
-        grads = jax.grad(lambda w: loss(jnp.dot(x[:1000], w), y[:1000]))(weights)
+        grads = jax.grad(lambda w: loss(jnp.dot(x, w), y))(weights)
         return jk.step(tx, grads, state, weights)
 
     start = jnp.zeros(9)
     weights, _ = jax.lax.fori_loop(0, STEPS, step, (start, tx.init(start)))
-    return float(np.sqrt(np.mean((x[1000:] @ weights - y[1000:]) ** 2)))
+    return float(np.sqrt(np.mean((held_out_x @ weights - held_out_y) ** 2)))
 
 
 def main() -> None:

@@ -77,6 +77,11 @@ class Corpus:
             yield self.subwords[self.text[at]], np.column_stack([near, noise])
 
 
+def init_params(corpus: Corpus) -> Any:
+    contexts = jax.random.normal(jax.random.key(0), (len(corpus.vocabulary), WIDTH)) / WIDTH
+    return {"subwords": jnp.zeros((corpus.rows, WIDTH)), "contexts": contexts}
+
+
 def embed(params: Any, subwords: Any) -> jax.Array:
     return params["subwords"][subwords].sum(1) / (subwords > 0).sum(1, keepdims=True)
 
@@ -101,8 +106,7 @@ def trainer(corpus: Corpus, sparse: bool) -> Iterator[Any]:
         updates, state = tx.update(gradient(params, *batch)[1], state, params)
         return optax.apply_updates(params, updates), state
 
-    contexts = jax.random.normal(jax.random.key(0), (len(corpus.vocabulary), WIDTH)) / WIDTH
-    params = {"subwords": jnp.zeros((corpus.rows, WIDTH)), "contexts": contexts}
+    params = init_params(corpus)
     state = tx.init(params)
     for batch in corpus.batches(held_out=False):
         yield jax.block_until_ready(params)

@@ -3,6 +3,7 @@ import unicodedata
 import digits
 import outliers
 import pytest
+import six_bytes
 import word_vectors
 
 
@@ -21,6 +22,24 @@ def test_word_vectors_learn_from_the_default_text():
     corpus = word_vectors.Corpus(word_vectors.read_words(None), rows=50_000)
     _, losses = word_vectors.train(corpus, steps=150)
     assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.mark.parametrize(
+    "model", ["outliers", pytest.param("word vectors", marks=pytest.mark.slow)]
+)
+def test_six_bytes_end_within_2_percent_of_float32(model):
+    final_loss = six_bytes.MODELS[model]
+    assert final_loss("stochastic") == pytest.approx(final_loss("float32"), rel=0.02)
+
+
+@pytest.mark.slow
+def test_six_bytes_learn_digits_no_worse_than_float32():
+    # The order of the batches alone moves this loss by a tenth, so several are averaged.
+    stochastic, wide = (
+        sum(six_bytes.on_digits(setting, order) for order in range(10))
+        for setting in ("stochastic", "float32")
+    )
+    assert stochastic < 1.02 * wide
 
 
 def test_text_is_read_the_same_however_it_was_saved(tmp_path):
