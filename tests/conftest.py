@@ -2,6 +2,7 @@ import hypothesis
 import jax
 import pytest
 from devices import make_mesh
+from jax.experimental.compilation_cache import compilation_cache
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -22,3 +23,11 @@ def x64():
 @pytest.fixture
 def mesh():
     return make_mesh(i=2)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compile_equal_programs_once(tmp_path_factory):
+    """Most of the suite's time is compilation. Each worker starts with its own empty cache."""
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.set_cache_dir(str(tmp_path_factory.mktemp("programs")))
+    compilation_cache.reset_cache()
