@@ -1,0 +1,1 @@
+"""Bridges to other frameworks: `interop.torch` reads checkpoints, `interop.nnx` has a layer."""

@@ -1,0 +1,61 @@
+"""Follows PyTorch's weights through the user's `convert` to the leaves that they become."""
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import keystr
+
+Convert = Callable[[dict[str, Any]], Any]
+
+
+class Layout:
+    """`sources[i]` names the weights that make up leaf i, whose path is `paths[i]`."""
+
+    def __init__(self, convert: Convert, weights: Mapping[str, np.ndarray]) -> None:
+        self._convert, self._weights = convert, weights
+        # Each weight is filled with a mark of its own, which arithmetic or a narrower dtype spoils.
+        marks = np.sqrt(np.arange(len(weights)) + np.pi).astype(np.float32)
+        owners = dict(zip(marks.tolist(), weights, strict=True))
+        self.structure: Any
+        keyed, self.structure = jax.tree.flatten_with_path(
+            self.convert(dict(zip(weights, marks, strict=True)))
+        )
+        self.paths = [f"params{keystr(path)}" for path, _ in keyed]
+        self.sources: list[list[str]] = []
+        self.used: collections.Counter[str] = collections.Counter()  # Elements, by weight.
+        for path, (_, leaf) in zip(self.paths, keyed, strict=True):
+            counts = _value_counts(np.asarray(leaf))
+            counts.pop(0, None)  # Padding is as right for a buffer as for a weight.
+            if not counts.keys() <= owners.keys():
+                raise ValueError(
+                    f"convert must only rename, transpose, reshape, split and join the arrays that "
+                    f"it is given, since it is applied to the optimizer's buffers too; but {path} "
+                    "is computed, cast, or taken from elsewhere. To cast, pass param_dtype."
+                )
+            self.sources.append([owners[mark] for mark in counts])
+            self.used.update({owners[mark]: count for mark, count in counts.items()})
+
+    def convert(self, values: Mapping[str, Any]) -> Any:
+        """The user's pytree of `values`, with zeros for the weights that it lacks."""
+        arrays = {
+            name: np.broadcast_to(values.get(name, np.float32(0)), weight.shape)
+            for name, weight in self._weights.items()
+        }
+        try:
+            return self._convert(arrays)
+        except (AttributeError, KeyError, TypeError) as error:
+            error.add_note(
+                "convert gets a dictionary of NumPy arrays, without batch norm's buffers: "
+                "import_batch_norm reads those."
+            )
+            raise
+
+
+def _value_counts(array: np.ndarray) -> dict[Any, int]:
+    if array.size and array.min() == array.max():  # The usual case needs no sort.
+        return {array.min().item(): array.size}
+    values, counts = np.unique(array, return_counts=True)
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))

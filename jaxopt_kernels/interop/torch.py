@@ -1,0 +1,244 @@
+"""Continues a PyTorch training run in JAX. PyTorch is never imported, and need not be installed."""
+
+import math
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import DTypeLike
+
+from jaxopt_kernels._src.core.driver import LearningRate
+from jaxopt_kernels._src.norm.batch_norm import BatchNormStats
+from jaxopt_kernels.interop import _resume
+from jaxopt_kernels.interop._groups import Group, check_name, read_groups, without_gradient
+from jaxopt_kernels.interop._layout import Convert, Layout
+from jaxopt_kernels.interop._tensors import named_tensors, to_numpy, widened
+
+__all__ = ["import_batch_norm", "import_optimizer"]
+
+_BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+_OWN_OPTIONS = (
+    *("skip_nonfinite", "master_weights", "state_dtype", "stochastic_rounding", "seed"),
+    *("axis_name", "backend"),
+)
+
+
+def import_optimizer(
+    optimizer: Any,
+    model: Any,
+    convert: Convert = dict,
+    *,
+    names: Sequence[str] | Sequence[Sequence[str]] | None = None,
+    frozen: Collection[str] | None = None,
+    learning_rate: LearningRate | Sequence[LearningRate] | None = None,
+    step: int | None = None,
+    param_dtype: DTypeLike | None = None,
+    **options: Any,
+) -> tuple[Any, optax.GradientTransformationExtraArgs, Any]:
+    """The params, transformation and state that go on where a PyTorch optimizer stopped.
+
+    Args:
+        optimizer: A `torch.optim.SGD` or `RMSprop`, or its `state_dict()`.
+        model: The module that it steps, or its `state_dict()`. In either dictionary, NumPy arrays
+            may stand for tensors. Weights that the optimizer was not given are frozen.
+        convert: Makes your params from a dictionary of NumPy arrays, which has `model`'s entries
+            less batch norm's buffers. It is applied to the optimizer's buffers too, so it may only
+            rename, transpose, reshape, split, join and leave out.
+        names: For each parameter group, its weights' names in the optimizer's order; for one group,
+            just the list. Needed for a `state_dict()` without `param_names`.
+        frozen: The names of weights that PyTorch held but did not train. Needed, if only as `[]`,
+            when some weights have optimizer state and others have none.
+        learning_rate: A number or a schedule, or a list with one for each group, in place of the
+            saved rates. Needed if a scheduler was in use. A schedule counts from PyTorch's first
+            step, and gives a warning unless it resumes at the saved rate.
+        step: The number of steps that PyTorch took. A schedule needs it for SGD, which keeps none.
+        param_dtype: Casts the floating-point params. Masters keep the checkpoint's digits.
+        **options: `skip_nonfinite`, `master_weights`, `state_dtype`, `stochastic_rounding`, `seed`,
+            `axis_name` or `backend`, as in `jk.momentum`. All groups skip a step together.
+
+    Returns:
+        `params, tx, state`. With one group and nothing frozen, `state` is a `MomentumState` or an
+        `RMSPropState`; otherwise it is an `optax.partition`'s, with labels "group0", "group1", ...
+
+    >>> import numpy as np, jaxopt_kernels as jk
+    >>> from jaxopt_kernels.interop.torch import import_optimizer
+    >>> group = dict(lr=0.5, momentum=0.5, dampening=0, weight_decay=0, nesterov=False, params=[0])
+    >>> saved = {"param_groups": [group], "state": {0: {"momentum_buffer": np.array([[2.0, 4.0]])}}}
+    >>> model, convert = {"weight": np.zeros((1, 2))}, lambda w: {"kernel": w["weight"].T}
+    >>> params, tx, state = import_optimizer(saved, model, convert, names=["weight"])
+    >>> params, state = jk.step(tx, {"kernel": np.ones((2, 1))}, state, params)
+    >>> params["kernel"].tolist()
+    [[-1.0], [-1.5]]
+    """
+    if refused := sorted(options.keys() - set(_OWN_OPTIONS)):
+        raise TypeError(
+            f"import_optimizer does not take {refused}. It passes on {', '.join(_OWN_OPTIONS)}; "
+            "to change one of PyTorch's options, edit the optimizer's param_groups."
+        )
+    tensors = named_tensors(model)
+    groups = read_groups(optimizer, tensors, names)
+    weights = {
+        name: to_numpy(tensor)
+        for name, tensor in tensors.items()
+        if name.rpartition(".")[2] not in _BATCH_NORM_BUFFERS
+    }
+    held = _frozen_names(frozen, without_gradient(optimizer, groups), groups, weights)
+    rates, step = _rates_and_step(groups, learning_rate, step)
+
+    parts, label_of = {}, {}
+    for i, (group, rate) in enumerate(zip(groups, rates, strict=True)):
+        for name in (name for name in group.names if name not in held):
+            stepped = name in group.buffers
+            is_late = _resume.is_damped(group) and bool(group.buffers) and not stepped
+            label = label_of[name] = f"group{i}_unstepped" if is_late else f"group{i}"
+            if label not in parts:
+                parts[label] = _resume.part(group, rate, step, stepped, **options)
+
+    layout = Layout(convert, weights)
+    _check_trained(layout, weights, label_of.keys(), held)
+    labels = _labels(layout, label_of)
+    parts = {label: part for label, part in parts.items() if label in labels}
+    exact = layout.convert(weights)
+    params = jax.tree.map(lambda x: _as_param(x, param_dtype), exact)
+    fields = {field: layout.convert(x) for field, x in _resume.slots(groups).items()}
+    label_tree = layout.structure.unflatten(labels)
+    return params, *_resume.resume(parts, label_tree, params, fields | {"master": exact}, **options)
+
+
+def import_batch_norm(model: Any) -> dict[str, BatchNormStats]:
+    """The running statistics of each batch norm layer, by its name, in float32 or wider.
+
+    To go on as PyTorch would, call `jk.batch_norm` with `unbiased_running_var=True`, and with the
+    layer's `momentum` as `update_rate`.
+
+    Args:
+        model: A PyTorch module, or its `state_dict()` as tensors or NumPy arrays.
+
+    >>> from jaxopt_kernels.interop.torch import import_batch_norm
+    >>> stats = import_batch_norm({"bn.running_mean": [0.5], "bn.running_var": [2.0]})
+    >>> stats["bn"].var.tolist()
+    [2.0]
+    """
+    tensors, stats = named_tensors(model), {}
+    for layer, dot, buffer in (name.rpartition(".") for name in tensors):
+        keys = [layer + dot + key for key in _BATCH_NORM_BUFFERS[:2]]
+        if buffer in _BATCH_NORM_BUFFERS and layer not in stats:
+            if missing := [key for key in keys if key not in tensors]:
+                raise ValueError(f"model lacks {missing}. Pass its whole state_dict().")
+            stats[layer] = BatchNormStats(*(jnp.asarray(widened(tensors[key])) for key in keys))
+    if not stats:
+        raise ValueError(
+            "model has no 'running_mean'. Pass its state_dict(), since named_parameters() leaves "
+            "buffers out. A layer with track_running_stats=False has none: use training=True."
+        )
+    return stats
+
+
+def _frozen_names(
+    frozen: Collection[str] | None, known: set[str], groups: list[Group], weights: Mapping[str, Any]
+) -> set[str]:
+    if frozen is not None:
+        listed = [frozen] if isinstance(frozen, str) else list(frozen)
+        for name in listed:
+            check_name("frozen", name, weights)
+        return known | set(listed)
+    idle = [n for g in groups if g.buffer_names for n in g.names if n not in g.buffers]
+    if any(group.buffers for group in groups) and (unclear := [n for n in idle if n not in known]):
+        raise ValueError(
+            f"PyTorch has stepped other weights, but never {unclear}. List those that should stay "
+            "as they are in frozen=, or pass frozen=[] to train them all from now on."
+        )
+    return known
+
+
+def _rates_and_step(groups: list[Group], learning_rate: Any, step: Any) -> tuple[list[Any], int]:
+    saved = [group.options["lr"] for group in groups]
+    if learning_rate is None and any(group.initial_lr is not None for group in groups):
+        raise ValueError(
+            "param_groups has 'initial_lr', so a scheduler set the rate, and the optimizer does "
+            "not hold its schedule. Pass the same schedule as learning_rate, or "
+            f"learning_rate={saved} to stay at the saved rates."
+        )
+    rates = saved if learning_rate is None else learning_rate
+    if not isinstance(rates, list | tuple):
+        rates = [rates] * len(groups)
+    if len(rates) != len(groups):
+        raise ValueError(
+            f"learning_rate has {len(rates)} entries for {len(groups)} parameter groups."
+        )
+    if step is None:
+        uncounted = any(g.kind == "SGD" and (g.buffers or not g.buffer_names) for g in groups)
+        if uncounted and any(map(callable, rates)):
+            raise ValueError(
+                "PyTorch's SGD does not count its steps, so the schedule would start over. Pass "
+                "step=, the number of optimizer steps taken so far."
+            )
+        step = max(group.steps for group in groups)
+    count = to_numpy(step)
+    if count.shape or count.dtype.kind not in "iuf" or not 0 <= count < 2**31 or count % 1:
+        raise ValueError(f"step must be the number of steps taken so far, got {step!r}.")
+    for i, (group, rate) in enumerate(zip(groups, rates, strict=True)):
+        if callable(rate):
+            _check_schedule(i, group, float(rate(jnp.int32(int(count)))), int(count))
+    return list(rates), int(count)
+
+
+def _check_schedule(index: int, group: Group, rate: float, step: int) -> None:
+    saved = group.options["lr"]
+    # A float32 schedule that has decayed to nearly 0 is only as exact as its peak.
+    if not math.isclose(rate, saved, rel_tol=1e-4, abs_tol=1e-6 * (group.initial_lr or 0)):
+        warnings.warn(
+            f"learning_rate gives {rate:.6g} at step {step}, but param_groups[{index}] was saved "
+            f"at {saved:.6g}. To go on as PyTorch would, count steps rather than epochs, and pass "
+            "a list of schedules if the groups' rates differ.",
+            stacklevel=4,
+        )
+
+
+def _check_trained(
+    layout: Layout, weights: Mapping[str, np.ndarray], trained: Collection[str], held: set[str]
+) -> None:
+    """Refuses weights that would not be stepped as they were in PyTorch."""
+    for name, used in layout.used.items():
+        weight = weights[name]
+        if name in trained and np.iscomplexobj(weight):
+            raise TypeError(
+                f"{name!r} is complex, which cannot be matched: PyTorch's gradient is the "
+                "conjugate of JAX's, and its RMSprop scales the two parts separately."
+            )
+        if name in trained and used > weight.size:
+            raise ValueError(
+                f"convert uses {name!r} more than once, and the copies would drift apart. Keep a "
+                "tied weight in one leaf, and use that leaf in each place in the model."
+            )
+        # Saving may part tied weights, so they are known by value. Constants are alike by chance.
+        if name in trained or name in held or (weight == weight.ravel()[0]).all():
+            continue
+        if twin := next((x for x in trained if np.array_equal(weights[x], weight)), None):
+            raise ValueError(
+                f"{name!r} is not in the optimizer, but equals {twin!r}, which is. If they are "
+                f"tied, convert must use only {twin!r}; if not, list {name!r} in frozen=."
+            )
+
+
+def _labels(layout: Layout, label_of: Mapping[str, str]) -> list[str]:
+    labels = []
+    for path, sources in zip(layout.paths, layout.sources, strict=True):
+        found = {name: label_of.get(name, _resume.FROZEN) for name in sources}
+        if len(set(found.values())) > 1:
+            raise ValueError(
+                f"convert joins weights that are stepped differently in {path}: {found}. Give "
+                "them leaves of their own."
+            )
+        labels.append(next(iter(found.values()), _resume.FROZEN))
+    if set(labels) <= {_resume.FROZEN}:
+        raise ValueError("convert must return params that hold a weight which is not frozen.")
+    return labels
+
+
+def _as_param(weight: Any, dtype: DTypeLike | None) -> jax.Array:
+    return jnp.array(weight, dtype if jnp.issubdtype(weight.dtype, jnp.floating) else None)
