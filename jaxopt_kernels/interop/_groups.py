@@ -149,7 +149,8 @@ def _address(tensor: Any) -> tuple[Any, ...]:
 
 
 def _checked_names(names: Any, entries: Sequence[Any], tensors: Mapping[str, Any]) -> list[Any]:
-    lists = [names] if all(isinstance(name, str) for name in names) else list(names)
+    names = names if isinstance(names, str | set | frozenset) else list(names)
+    lists = [names] if all(isinstance(name, str) for name in names) else names
     if any(isinstance(x, str | set | frozenset) for x in lists):
         raise TypeError("names must hold lists of names, whose order matters.")
     lists = [list(x) for x in lists]

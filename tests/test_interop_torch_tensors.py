@@ -1,0 +1,116 @@
+"""Importing from PyTorch's own objects. These tests need it installed."""
+
+import io
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, assert_same_bits, minus
+
+import jaxopt_kernels as jk
+from jaxopt_kernels.interop.torch import import_batch_norm, import_optimizer
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    module.manual_seed(0)
+    return module
+
+
+def weights(model):
+    return {name: p.detach().float().numpy().copy() for name, p in model.named_parameters()}
+
+
+def train(model, optimizer, x):
+    """Takes a step, and returns its gradients. Those that PyTorch lacks must have no effect."""
+    optimizer.zero_grad()
+    model(x).sin().sum().backward()
+    grads = {
+        name: np.ones(p.shape, "f") if p.grad is None else p.grad.to_dense().numpy().copy()
+        for name, p in model.named_parameters()
+    }
+    optimizer.step()
+    return grads
+
+
+def assert_goes_on_alike(imported, model, optimizer, x):
+    (params, tx, state), start = imported, weights(model)
+    for _ in range(3):
+        params, state = jk.step(tx, train(model, optimizer, x), state, params)
+    assert_close(minus(params, start), minus(weights(model), start), 5e-5)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9, "dampening": 0.5, "foreach": True}),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "maximize": True, "fused": True}),
+        ("RMSprop", {}),
+        ("RMSprop", {"momentum": 0.5, "centered": True, "maximize": True}),
+    ],
+)
+def test_an_optimizer_shows_its_own_order_and_what_is_frozen(torch, kind, options, steps):
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)), torch.randn(4, 3)
+    model[0].bias.requires_grad_(False)
+    groups = [{"params": layer.parameters()} for layer in reversed(model)]
+    groups[0]["lr"] = torch.tensor([0.02])
+    optimizer = getattr(torch.optim, kind)(groups, lr=0.01, weight_decay=0.1, **options)
+    for _ in range(steps):
+        train(model, optimizer, x)
+    assert_goes_on_alike(import_optimizer(optimizer, model), model, optimizer, x)
+
+
+def test_a_saved_checkpoint_with_tied_weights(torch):
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5, bias=False))
+    model[1].weight, x, file = model[0].weight, torch.tensor([0, 2]), io.BytesIO()
+    optimizer = torch.optim.RMSprop(model.named_parameters())
+    train(model, optimizer, x)
+    torch.save([optimizer.state_dict(), model.state_dict()], file)
+    checkpoint = torch.load(io.BytesIO(file.getvalue()))
+    with pytest.raises(ValueError, match="If they are tied"):
+        import_optimizer(*checkpoint)
+    imported = import_optimizer(*checkpoint, lambda w: {"0.weight": w["0.weight"]})
+    assert_goes_on_alike(imported, model, optimizer, x)
+
+
+def test_a_sparse_momentum_buffer(torch):
+    model = torch.nn.Embedding(5, 3, sparse=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    train(model, optimizer, torch.tensor([0, 2, 2]))
+    assert_goes_on_alike(import_optimizer(optimizer, model), model, optimizer, torch.tensor([1, 2]))
+
+
+def test_bfloat16_tensors_keep_their_values(torch):
+    model = torch.nn.BatchNorm1d(3, dtype=torch.bfloat16)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    model(torch.randn(4, 3, dtype=torch.bfloat16)).exp().sum().backward()
+    optimizer.step()
+    params, _, state = import_optimizer(optimizer, model)
+    assert params["bias"].dtype == jnp.bfloat16
+    assert_same_bits(state.master, weights(model))
+    assert state.trace["bias"].tolist() == optimizer.state[model.bias]["momentum_buffer"].tolist()
+    assert import_batch_norm(model)[""].var.tolist() == model.running_var.tolist()
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "Adagrad", "Adadelta", "ASGD", "Muon", "Rprop"])
+def test_other_optimizers_are_refused(torch, kind):
+    model = torch.nn.Linear(2, 2, bias=False)
+    with pytest.raises(ValueError, match=r"Only torch\.optim\.SGD and RMSprop"):
+        import_optimizer(getattr(torch.optim, kind)(model.parameters()), model)
+
+
+def test_one_cycle_is_refused_only_if_it_cycles_the_momentum(torch):
+    def imported(cycle_momentum):
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, cycle_momentum=cycle_momentum)
+        return import_optimizer(optimizer, model, learning_rate=0.1)
+
+    assert isinstance(imported(False)[2], jk.MomentumState)
+    with pytest.raises(ValueError, match="cycle_momentum"):
+        imported(True)
