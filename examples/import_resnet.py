@@ -2,9 +2,13 @@
 
 Needs torch, huggingface_hub, safetensors, scikit-learn and pillow. It downloads the weights of
 timm/resnet18.a1_in1k (Ross Wightman, Apache-2.0; 47 MB). The images are crops of scikit-learn's two
-sample photos, by danielbuechele and vultilion on Flickr (CC BY 2.0).
+sample photos, which it credits to danielbuechele on Flickr (CC BY 2.0).
+
+Training is compared in float64. In float32, rounding puts some ReLU inputs on the other side of 0,
+and training on so small a batch amplifies that until even two PyTorch runs part.
 """
 
+import argparse
 import functools
 from collections import OrderedDict
 from typing import Any, NamedTuple
@@ -34,7 +38,7 @@ Batch = tuple[np.ndarray, np.ndarray]
 Stats = dict[str, jk.BatchNormStats]
 
 
-def photo_batches(count: int, size: int = BATCH_SIZE, side: int = SIDE) -> list[Batch]:
+def photo_batches(count: int, size: int, side: int, dtype: str) -> list[Batch]:
     """Random crops, channels last and normalized as for ImageNet, with their labels."""
     rng, photos = np.random.default_rng(0), np.stack(load_sample_images().images)
     photos = (photos / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
@@ -42,7 +46,7 @@ def photo_batches(count: int, size: int = BATCH_SIZE, side: int = SIDE) -> list[
 
     def crop(photo: np.ndarray) -> np.ndarray:
         top, left = rng.integers(np.subtract(photo.shape[:2], side))
-        return photo[top : top + side, left : left + side].astype(np.float32)
+        return photo[top : top + side, left : left + side].astype(dtype)
 
     labels = np.take(CLASSES, which)
     return [(np.stack([crop(photos[i]) for i in which]), labels) for _ in range(count)]
@@ -150,61 +154,73 @@ def loss_and_grads(params: Any, stats: Stats, batch: Batch) -> Any:
 # The comparisons.
 
 
+def torch_params(model: Any) -> dict[str, np.ndarray]:
+    return convert({name: p.detach().numpy() for name, p in model.named_parameters()})
+
+
 def logit_error() -> float:
-    """The largest difference in the pretrained model's logits, at its own size of 224."""
-    model, ((images, _),) = torch_model().eval(), photo_batches(1, size=4, side=224)
-    params = convert({name: p.detach().numpy() for name, p in model.named_parameters()})
-    logits, _ = resnet(params, import_batch_norm(model), images, training=False)
+    """The largest difference in the pretrained model's float32 logits, at its own size of 224."""
+    model, ((images, _),) = torch_model().eval(), photo_batches(1, 4, 224, "float32")
+    logits, _ = resnet(torch_params(model), import_batch_norm(model), images, training=False)
     return float(np.abs(logits - torch_logits(model, images).detach().numpy()).max())
 
 
-class Comparison(NamedTuple):
-    torch_losses: list[float]
-    jax_losses: list[float]
+class Run(NamedTuple):
+    """Training after the checkpoint. Errors are measured against PyTorch's run."""
+
+    losses: list[float]
     stats_error: float  # The worst layer's, relative to its largest statistic.
     movement_error: float  # The distance between the weights, relative to how far they moved.
 
 
-def continue_training(recipe: str, *, keep_state: bool = True) -> Comparison:
-    """Trains in PyTorch, imports, and then trains on the same batches in both."""
-    model, batches = torch_model(), photo_batches(2 * STEPS)
+def continue_training(recipe: str, dtype: str) -> tuple[list[float], Run, Run]:
+    """PyTorch's losses after the checkpoint; JAX's run; and one that drops the optimizer state."""
+    model = torch_model().to(getattr(torch, dtype))
     optimizer = torch_optimizer(recipe, model)
+    batches = photo_batches(2 * STEPS, BATCH_SIZE, SIDE, dtype)
     for batch in batches[:STEPS]:
         torch_step(model, optimizer, batch)
 
-    params, tx, state = import_optimizer(optimizer, model, convert)
-    stats = import_batch_norm(model)
+    start, tx, imported_state = import_optimizer(optimizer, model, convert)
+    start_stats = import_batch_norm(model)
 
-    state = state if keep_state else tx.init(params)
-    start, step, losses = params, jax.jit(functools.partial(jk.step, tx)), []
-    for batch in batches[STEPS:]:
-        (loss, stats), grads = loss_and_grads(params, stats, batch)
-        params, state = step(grads, state, params)
-        losses.append(float(loss))
     torch_losses = [torch_step(model, optimizer, batch) for batch in batches[STEPS:]]
+    end, end_stats = torch_params(model), jax.tree.leaves(import_batch_norm(model))
+    step = jax.jit(functools.partial(jk.step, tx))
 
-    def distance(a: Any, b: Any) -> float:
-        return float(np.sqrt(sum(np.square(np.subtract(a[k], b[k])).sum() for k in a)))
+    def distance(params: Any) -> float:
+        return float(np.sqrt(sum(np.square(end[k] - np.asarray(params[k])).sum() for k in end)))
 
-    expected = convert({name: p.detach().numpy() for name, p in model.named_parameters()})
-    pairs = zip(jax.tree.leaves(stats), jax.tree.leaves(import_batch_norm(model)), strict=True)
-    stats_error = max(float(np.abs(np.subtract(a, b)).max() / np.abs(b).max()) for a, b in pairs)
-    movement_error = distance(params, expected) / distance(start, expected)
-    return Comparison(torch_losses, losses, stats_error, movement_error)
+    def run(state: Any) -> Run:
+        params, stats, losses = start, start_stats, []
+        for batch in batches[STEPS:]:
+            (loss, stats), grads = loss_and_grads(params, stats, batch)
+            params, state = step(grads, state, params)
+            losses.append(float(loss))
+        pairs = zip(jax.tree.leaves(stats), end_stats, strict=True)
+        stats_error = np.max([np.abs(np.subtract(a, b)).max() / np.abs(b).max() for a, b in pairs])
+        return Run(losses, float(stats_error), distance(params) / distance(start))
+
+    return torch_losses, run(imported_state), run(tx.init(start))
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
+    dtype = parser.parse_args().dtype
     print(f"Evaluation logits differ by at most {logit_error():.1e}.")
     for recipe in RECIPES:
-        imported, fresh = continue_training(recipe), continue_training(recipe, keep_state=False)
-        print(f"\n{recipe}\nstep    PyTorch   imported   fresh state")
-        rows = zip(imported.torch_losses, imported.jax_losses, fresh.jax_losses, strict=True)
+        with jax.enable_x64(dtype == "float64"):
+            torch_losses, imported, fresh = continue_training(recipe, dtype)
+        print(f"\n{recipe} in {dtype}\nstep{'PyTorch':>16}{'imported':>16}{'fresh state':>16}")
+        rows = zip(torch_losses, imported.losses, fresh.losses, strict=True)
         for i, losses in enumerate(rows, STEPS + 1):
-            print(f"{i:4}" + "".join(f"{loss:11.6f}" for loss in losses))
+            print(f"{i:4}" + "".join(f"{loss:16.10f}" for loss in losses))
         for name, run in {"Imported": imported, "Fresh state": fresh}.items():
+            loss_error = np.abs(np.divide(run.losses, torch_losses) - 1).max()
             print(
-                f"{name}: running statistics differ by {run.stats_error:.1e}, and weights by "
-                f"{run.movement_error:.1e} of their movement."
+                f"{name}: losses differ by {loss_error:.0e}, running statistics by "
+                f"{run.stats_error:.0e}, and weights by {run.movement_error:.0e} of their movement."
             )
 
 

@@ -189,6 +189,14 @@ def test_param_dtype_keeps_the_digits_in_the_masters(optimizer):
     assert_same_bits(jk.master_params(state, params), model)
 
 
+def test_options_for_narrow_state_are_passed_on():
+    options = {"master_weights": False, "stochastic_rounding": True, "seed": 1}
+    dtypes = {"param_dtype": jnp.bfloat16, "state_dtype": jnp.bfloat16}
+    params, state = stepped(import_optimizer(saved(), MODEL, **options, **dtypes))
+    assert (state.master, state.trace["b"].dtype) == (None, jnp.bfloat16)
+    assert params["b"].tolist() == [-0.5, -0.5]
+
+
 @pytest.mark.parametrize(("bad", "skip_update"), [(np.nan, False), (1, True)])
 def test_all_groups_skip_together(bad, skip_update):
     imported = import_optimizer(two_groups(), MODEL, skip_nonfinite=True)
@@ -237,6 +245,7 @@ MISTAKES = {
     "no group's 'params' lists": {"optimizer": saved(params=[1, 2])},
     "pass the optimizer's entry": {"optimizer": {"model": MODEL, "optimizer": saved()}},
     "pass the model's entry": {"model": {"model": MODEL, "epoch": 3}},
+    "The order is": {"optimizer": MODEL, "model": saved()},
     "PyTorch module or its state_dict": {"model": list(MODEL.values())},
     "by position only": {"optimizer": saved(param_names=None)},
     "Give names in the order": {"names": ["b", "w"]},

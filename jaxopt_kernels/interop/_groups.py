@@ -40,7 +40,7 @@ class Group(NamedTuple):
         return {name for name, is_used in used.items() if is_used}
 
 
-def read_groups(optimizer: Any, tensors: Mapping[str, Any], names: Any) -> list[Group]:
+def read_groups(optimizer: Any, tensors: dict[str, Any], names: Any) -> list[Group]:
     saved = optimizer.state_dict() if hasattr(optimizer, "state_dict") else optimizer
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         found = f"keys {list(saved)[:8]}" if isinstance(saved, Mapping) else type(saved).__name__
@@ -125,7 +125,7 @@ def _kind(where: str, entry: Mapping[str, Any]) -> str:
     return kind
 
 
-def _own_names(optimizer: Any, entries: Sequence[Any], tensors: Mapping[str, Any]) -> list[Any]:
+def _own_names(optimizer: Any, entries: Sequence[Any], tensors: dict[str, Any]) -> list[Any]:
     if hasattr(optimizer, "param_groups"):
         # Reversed, so that a tied weight has its first name, as in `named_parameters`.
         owners = {_address(x): k for k, x in reversed(tensors.items()) if hasattr(x, "data_ptr")}

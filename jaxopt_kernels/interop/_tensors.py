@@ -34,6 +34,8 @@ def named_tensors(model: Any) -> dict[str, Any]:
         raise TypeError(
             f"model must be a PyTorch module or its state_dict(), got {type(model).__name__}."
         )
+    if "param_groups" in entries:
+        raise TypeError("model is an optimizer's state. The order is (optimizer, model).")
     tensors = {k: v for k, v in entries.items() if not str(k).endswith("_extra_state")}
     for name, value in tensors.items():
         if isinstance(value, Mapping):
