@@ -4,8 +4,8 @@ Needs torch, huggingface_hub, safetensors, scikit-learn and pillow. It downloads
 timm/resnet18.a1_in1k (Ross Wightman, Apache-2.0; 47 MB). The images are crops of scikit-learn's two
 sample photos, which it credits to danielbuechele on Flickr (CC BY 2.0).
 
-Training is compared in float64. In float32, rounding puts some ReLU inputs on the other side of 0,
-and training on so small a batch amplifies that until even two PyTorch runs part.
+Training is compared in float64 by default: it can amplify float32's rounding to several percent
+within five steps, even between two PyTorch runs.
 """
 
 import argparse
