@@ -1,0 +1,75 @@
+"""Writes the checkpoints in format_1: `python tests/saved/write.py`.
+
+Each file holds a run, the input of its next step, and the run after that step. They stand for what
+users have on disk, so a file that exists is never written again, and its case must not change.
+"""
+
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import serialization
+
+import jaxopt_kernels as jk
+
+FOLDER = Path(__file__).parent / "format_1"
+
+
+class OptimizerCase:
+    def __init__(self, optimizer, **options):
+        rate = optax.linear_schedule(0.1, 0.01, 10)  # So that the count matters.
+        self.make = functools.partial(optimizer, rate, skip_nonfinite=True, **options)
+
+    def draw(self, rng):
+        leaves = {"bias": (3, np.float32), "gain": ((), np.float16), "w": ((2, 3), jnp.bfloat16)}
+        return {name: np.asarray(rng.normal(size=s), dtype) for name, (s, dtype) in leaves.items()}
+
+    def start(self):
+        params = self.draw(np.random.default_rng(0))
+        return {"params": params, "state": self.make().init(params)}
+
+    def step(self, run, grads, backend):
+        params, state = jk.step(self.make(backend=backend), grads, run["state"], run["params"])
+        return {"params": params, "state": state}
+
+
+class BatchNormCase:
+    def draw(self, rng):
+        return rng.normal(2, 3, size=(4, 3)).astype(np.float32)
+
+    def start(self):
+        return {"state": jk.batch_norm_init(3)}
+
+    def step(self, run, x, backend):
+        _, stats = jk.batch_norm(x, None, None, run["state"], training=True, backend=backend)
+        return {"state": stats}
+
+
+_NARROW = {"master_weights": False, "state_dtype": jnp.bfloat16}
+CASES = {
+    "momentum_masters": OptimizerCase(jk.momentum),
+    "momentum_bfloat16": OptimizerCase(jk.momentum, lr_in_momentum=False, **_NARROW),
+    "rmsprop_masters": OptimizerCase(jk.rmsprop, centered=True, momentum=0.9),
+    "rmsprop_bfloat16": OptimizerCase(jk.rmsprop, **_NARROW),
+    "lamb_masters": OptimizerCase(jk.lamb, weight_decay=0.01),
+    "lamb_bfloat16": OptimizerCase(jk.lamb, **_NARROW),
+    "batch_norm": BatchNormCase(),
+}
+
+
+def record(case):
+    step = jax.jit(functools.partial(case.step, backend="xla"))
+    run, rng = case.start(), np.random.default_rng(1)
+    for factor in (1, np.nan, 1, 1, np.nan):  # The skips leave the three counters different.
+        run = step(run, jax.tree.map(lambda x, f=factor: (x * f).astype(x.dtype), case.draw(rng)))
+    following = case.draw(rng)
+    return {"run": run, "input": following, "next": step(run, following)}
+
+
+if __name__ == "__main__":
+    for name, case in CASES.items():
+        if not (path := FOLDER / f"{name}.msgpack").exists():
+            path.write_bytes(serialization.to_bytes(record(case)))
