@@ -3,6 +3,7 @@
 import functools
 import re
 import types
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -11,11 +12,10 @@ import optax
 import pytest
 from flax import nnx
 from support import assert_close, assert_same_bits, minus, random_tree
-from test_package import ROOT
 
 import jaxopt_kernels as jk
 
-PAGE = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[1] / "docs/recipes.md").read_text(encoding="utf-8")
 
 
 @functools.cache
