@@ -1,5 +1,7 @@
 """Merging, reading and writing rows by id. An id equal to the number of rows is padding."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -64,7 +66,8 @@ def add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
 
 def spread(ids: jax.Array, values: jax.Array, table: jax.Array, variant: int) -> jax.Array:
     """The dense array of merged rows, as a gather. XLA does not take two variants for the same."""
-    return with_result_like(table, lambda *a: _spread(*a, len(table), variant), ids, values)
+    gather = functools.partial(_spread, num_rows=len(table), variant=variant)
+    return with_result_like(table, gather, ids, values)
 
 
 def _spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> jax.Array:
