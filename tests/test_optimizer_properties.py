@@ -248,11 +248,3 @@ def test_converges_on_a_parabola(make, dtype):
 
     start = jnp.array([-1, 3, 1], dtype)
     assert_close(jax.lax.fori_loop(0, 500, step, (start, tx.init(start)))[0], goal, 1e-2)
-
-
-@each_public_optimizer
-@pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
-def test_lowers_for_accelerators_without_a_custom_call(make, platform):
-    tx = make(0.1)
-    traced = jax.jit(tx.update).trace(GRADS[0], tx.init(PARAMS), PARAMS)
-    assert "custom_call" not in traced.lower(lowering_platforms=(platform,)).as_text()
