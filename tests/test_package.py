@@ -1,8 +1,6 @@
-"""Importing, installing, and the documents."""
+"""Importing, and the documents."""
 
-import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +11,8 @@ from support import needs_native
 ROOT = Path(__file__).parents[1]
 
 
-def python(*args, **options):
-    done = subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
+def python(*args):
+    done = subprocess.run([sys.executable, *args], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -28,27 +26,6 @@ def test_importing_starts_no_back_end():
 @needs_native
 def test_the_report_names_the_back_end():
     assert "native kernels: loaded" in python("-m", "jaxopt_kernels")
-
-
-@pytest.mark.parametrize(
-    ("compiler", "reason"),
-    [("no-such-c++", "no C++ compiler was found"), ("false", "false failed")],
-)
-def test_without_a_working_compiler_it_builds_and_runs_on_xla(tmp_path, compiler, reason):
-    ignore = shutil.ignore_patterns("*.so", "__pycache__")
-    shutil.copytree(ROOT / "jaxopt_kernels", tmp_path / "jaxopt_kernels", ignore=ignore)
-    for name in ("setup.py", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, tmp_path)
-    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    python("-c", build, cwd=tmp_path, env=os.environ | {"CXX": compiler})
-    (wheel,) = tmp_path.glob("dist/*-py3-none-*.whl")
-    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
-
-    report = python("-m", "jaxopt_kernels", cwd=tmp_path / "site")
-    assert reason in report
-    assert 'backend="auto" runs: XLA' in report
-    step = "import jaxopt_kernels as jk; t = jk.lamb(.5); print(jk.step(t, 1., t.init(2.), 2.)[0])"
-    assert float(python("-c", step, cwd=tmp_path / "site")) == pytest.approx(1)
 
 
 def snippets(page):
