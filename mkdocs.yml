@@ -1,0 +1,46 @@
+site_name: jaxopt_kernels
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+
+nav:
+  - Home: index.md
+  - optimizers.md
+  - sparse.md
+  - precision.md
+  - layers.md
+  - frameworks.md
+  - backends.md
+  - performance.md
+  - api.md
+  - contributing.md
+
+exclude_docs: "*.py*"
+
+# `--strict` turns these into errors.
+validation:
+  omitted_files: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - include-markdown
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_section_style: list
+            extensions: [docs/fence_examples.py]
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
