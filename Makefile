@@ -1,32 +1,84 @@
+# docs/contributing.md describes each target and variable.
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxopt_kernels/_src/native/*.cc jaxopt_kernels/_src/native/*.h)
+FROM_SOURCE := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"
+PARALLEL := -n auto --maxprocesses 8
 
-.PHONY: demo test lint bench
+ifdef INSTALLED
+  needs =
+  RUN := $(FROM_SOURCE) $(PYTHON)
+  PYTEST := $(RUN) -m pytest -q -rfEs -p tests.skip_missing_packages
+  PARALLEL := $(if $(shell $(PYTHON) -c "import xdist; print(1)" 2>/dev/null),$(PARALLEL))
+else
+  needs = $(1:%=$(VENV)/%.installed) $(VENV)/built
+  RUN := $(BIN)/python
+  PYTEST := $(BIN)/pytest -q
+endif
 
-demo: $(VENV)/demo.installed
-	$(BIN)/python -m jaxopt_kernels
-	$(BIN)/python examples/digits.py
-	$(BIN)/python examples/outliers.py
-	$(BIN)/python examples/word_vectors.py
+# Test workers share a GPU, and so do JAX and PyTorch in the benchmarks.
+export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 
-test: $(VENV)/test.installed
-	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+.PHONY: demo test test-slow test-versions test-oldest test-newest lint docs notebooks bench
+.NOTPARALLEL:
+
+demo: $(call needs,demo)
+	$(RUN) -m jaxopt_kernels
+	$(RUN) examples/digits.py
+	$(RUN) examples/outliers.py
+	$(RUN) examples/word_vectors.py
+
+test: $(call needs,test)
+	$(PYTEST) $(PARALLEL) $(ARGS)
+
+test-slow: $(call needs,test $(if $(NO_TORCH),,slow))
+	$(PYTEST) -m slow $(if $(NO_TORCH),--ignore tests/test_resnet_import.py) $(ARGS)
+
+test-versions: test-oldest test-newest
+
+test-oldest: INTERPRETER = $(OLDEST_PYTHON)
+test-oldest: PINS = jax==0.10.2 jaxlib==0.10.2
+test-newest: INTERPRETER = $(NEWEST_PYTHON)
+# On a Python that is too old for later releases, pip would settle for the oldest.
+test-newest: PINS = "jax>0.10.2"
+test-oldest test-newest: test-%: $(VENV)/built
+	$(INTERPRETER) -m venv $(VENV)-$*
+	@$(call install,$(VENV)-$*,test) --upgrade $(PINS)
+	$(VENV)-$*/bin/python -m jaxopt_kernels
+	$(FROM_SOURCE) JAXOPT_KERNELS_REQUIRE_NATIVE=1 $(VENV)-$*/bin/pytest -q $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(filter %.cc %.h,$(BUILD_INPUTS))
 
-bench: $(VENV)/bench.installed
-	$(BIN)/python -m benchmarks $(ARGS)
+docs: $(VENV)/docs.installed
+	$(BIN)/mkdocs build --strict
+
+notebooks: $(call needs,notebooks)
+	$(RUN) -c "from nbclient.cli import main; main()" --timeout=600 notebooks/*.ipynb
+
+bench: $(call needs,bench)
+	$(RUN) -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Installs the package with one extra, and builds the kernels again when their source changes.
-$(VENV)/%.installed: $(BUILD_INPUTS) | $(BIN)/python
-	@echo "Installing into $(VENV) ..."
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+# $(call install,ENVIRONMENT,EXTRA) installs what ".[EXTRA]" depends on, without building again.
+install = $(1)/bin/python -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+  print(*p['dependencies'], *p['optional-dependencies']['$(2)'], sep='\n')" > $(1)/$(2).txt \
+  && $(1)/bin/python -m pip install --quiet --requirement $(1)/$(2).txt
+
+$(VENV)/%.installed: pyproject.toml | $(BIN)/python
+	@echo "Installing the $* dependencies into $(VENV) ..."
+	@$(call install,$(VENV),$*)
+	@touch $@
+
+$(VENV)/built: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Building the kernels ..."
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	@touch $@

@@ -1,4 +1,5 @@
-import hypothesis
+import contextlib
+
 import jax
 import pytest
 from devices import make_mesh
@@ -8,10 +9,13 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=25
-)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):
+    import hypothesis
+
+    hypothesis.settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, max_examples=25
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture
