@@ -80,7 +80,7 @@ def train_step(run: Training, images: jax.Array, labels: jax.Array) -> Training:
     return Training(*jk.step(tx, grads, run.state, run.params), stats)
 
 
-def on_host(run: Training) -> tuple[dict[str, np.ndarray], jk.BatchNormStats]:
+def on_host(run: Training) -> tuple[dict[str, np.ndarray], Any]:
     """The float32 weights and the statistics, whole. Every process has to call this."""
     arrays = jk.master_params(run.state, run.params), run.stats
     return multihost_utils.process_allgather(arrays, tiled=True)
@@ -149,7 +149,7 @@ def launch(job: Job, timeout: float = TIMEOUT_SECONDS) -> Outcome:
     for worker in workers:
         worker.start()
     try:
-        running = {worker.sentinel: worker for worker in workers}
+        running: dict[Any, Any] = {worker.sentinel: worker for worker in workers}
         while running:
             ended = multiprocessing.connection.wait(running, deadline - time.monotonic())
             if not ended:
