@@ -13,6 +13,7 @@ nav:
   - layers.md
   - frameworks.md
   - backends.md
+  - scaling.md
   - performance.md
   - api.md
   - contributing.md
