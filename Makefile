@@ -57,7 +57,7 @@ lint: $(VENV)/lint.installed
 	$(BIN)/clang-format --dry-run --Werror $(filter %.cc %.h,$(BUILD_INPUTS))
 
 docs: $(VENV)/docs.installed
-	$(BIN)/mkdocs build --strict
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 
 notebooks: $(call needs,notebooks)
 	$(RUN) -c "from nbclient.cli import main; main()" --timeout=600 notebooks/*.ipynb

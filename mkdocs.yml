@@ -12,6 +12,7 @@ nav:
   - precision.md
   - layers.md
   - frameworks.md
+  - recipes.md
   - backends.md
   - scaling.md
   - performance.md
