@@ -33,6 +33,7 @@ def snippets(page):
 
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if snippets(page)]
+PAGES.remove(ROOT / "docs/recipes.md")  # test_recipes.py runs it, section by section.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jaxopt_kernels._src.core.arguments import NON_NEGATIVE, Scalar, as_dtype, number
+from jaxopt_kernels._src.core.arguments import NON_NEGATIVE, number
 from jaxopt_kernels._src.core.arrays import boolean_mask, real_array
 from jaxopt_kernels._src.core.precision import compute_dtype
 from jaxopt_kernels._src.native import dispatch, library
@@ -91,12 +91,12 @@ def _like_predictions(name: str, value: ArrayLike, shape: tuple[int, ...]) -> ja
 
 def _checked(
     predictions: ArrayLike, targets: ArrayLike, beta: ArrayLike
-) -> tuple[jax.Array, jax.Array, Scalar, Any]:
+) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
     """Both arrays, β in the dtype to compute in, and the dtype to return."""
     x = real_array("predictions", predictions)
     y = _like_predictions("targets", targets, x.shape)
     dtype = jnp.result_type(x, y, float)
-    return x, y, as_dtype(number("beta", beta, NON_NEGATIVE), compute_dtype(dtype)), dtype
+    return x, y, jnp.asarray(number("beta", beta, NON_NEGATIVE), compute_dtype(dtype)), dtype
 
 
 def _difference(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -104,15 +104,15 @@ def _difference(x: jax.Array, y: jax.Array) -> jax.Array:
     return x.astype(wide) - y.astype(wide)
 
 
-def _total(x: jax.Array, y: jax.Array, beta: Scalar) -> jax.Array:
+def _total(x: jax.Array, y: jax.Array, beta: jax.Array) -> jax.Array:
     """The summed loss. XLA's CPU code would first write out every element's."""
     fits = x.dtype in library.FLOATS and (x.dtype, x.shape) == (y.dtype, y.shape)
     if dispatch.use_native("auto", (x, y, beta), applies=fits) and x.size >= _MIN_NATIVE_SIZE:
-        return _native_total(x, y, jnp.asarray(beta, compute_dtype(x.dtype)))
+        return _native_total(x, y, beta)
     return _xla_total(x, y, beta)
 
 
-def _xla_total(x: jax.Array, y: jax.Array, beta: Scalar) -> jax.Array:
+def _xla_total(x: jax.Array, y: jax.Array, beta: jax.Array) -> jax.Array:
     return _loss(_difference(x, y), beta).sum()
 
 
@@ -143,13 +143,13 @@ def _native_total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
     return _native_total(*primals), with_transpose(push_forward, pull_back, primals, tangents)
 
 
-def _slope(d: jax.Array, beta: Scalar) -> jax.Array:
+def _slope(d: jax.Array, beta: jax.Array) -> jax.Array:
     quadratic = jnp.abs(d) < beta
     return jnp.where(quadratic, d / jnp.where(beta > 0, beta, 1), jnp.sign(d))
 
 
 @jax.custom_jvp
-def _loss(d: jax.Array, beta: Scalar) -> jax.Array:
+def _loss(d: jax.Array, beta: jax.Array) -> jax.Array:
     size = jnp.abs(d)
     return jnp.where(size < beta, 0.5 * d * _slope(d, beta), size - 0.5 * beta)
 
