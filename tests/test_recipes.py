@@ -171,7 +171,6 @@ def test_switching_continues_with_the_numbers_of_optax(old, new):
     assert_moved_alike(params, state, go_on(old_step, middle, old_state, range(5, 9))[0], middle)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # Its own use of newer JAX.
 def test_orbax_resumes_bit_for_bit():
     r = recipe("Resuming")
     unbroken, resumed = r.start(), r.resumed
