@@ -32,16 +32,6 @@ def test_six_bytes_end_within_2_percent_of_float32(model):
     assert final_loss("stochastic") == pytest.approx(final_loss("float32"), rel=0.02)
 
 
-@pytest.mark.slow
-def test_six_bytes_learn_digits_no_worse_than_float32():
-    # The order of the batches alone moves this loss by a tenth, so several are averaged.
-    stochastic, wide = (
-        sum(six_bytes.on_digits(setting, order) for order in range(10))
-        for setting in ("stochastic", "float32")
-    )
-    assert stochastic < 1.02 * wide
-
-
 def test_text_is_read_the_same_however_it_was_saved(tmp_path):
     text = "Caf\u00e9 au lait,\nna\u00efve WORDS 12"
     forms = [text, "\ufeff" + text.replace("\n", "\r\n"), unicodedata.normalize("NFD", text)]

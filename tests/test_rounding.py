@@ -58,8 +58,8 @@ def test_the_noise_is_independent_across_leaves_slots_steps_seeds_and_elements()
         params, state = jax.jit(jk.step, static_argnums=0)(tx, [halfway] * 2, state, [zeros] * 2)
         draws += params + state.trace
     one = jk.momentum(1.0, 0.0, **STOCHASTIC)
-    parted = optax.partition({"a": one, "b": one, "c": one}, ["a", "a", "b", "c"])
-    draws += run(parted, [zeros] * 4, [[halfway] * 4])[0][2:]
+    parted = optax.partition({"a": one, "b": one}, ["a", "b"])
+    draws += jax.tree.leaves(run(parted, [[zeros] * 2] * 2, [[[halfway] * 2] * 2])[0])
     draws += [np.roll(draws[0], 1, axis) for axis in (0, 1)]
     correlations = np.corrcoef(np.float64(draws).reshape(len(draws), -1))
     assert abs(correlations - np.eye(len(draws))).max() < 4.5 / np.sqrt(N)

@@ -164,3 +164,11 @@ def test_the_documented_exchange(lazy, table_spec, rows):
     blocks, rest = divmod(exchanged(compiled), 4 * BATCH * WIDTH)
     assert blocks == (1 if table_spec == P() else 5 if lazy else 2)
     assert rest <= 12 * BATCH
+
+
+def test_padding_id_is_refused_for_a_shard_of_a_table():
+    gradient = jk.sparse_value_and_grad(
+        lambda t: look_up_in_shards(t, IDS).sum(), True, padding_id=0
+    )
+    with pytest.raises(ValueError, match="that row of every shard"):
+        sharded(gradient, make_mesh(i=4), P("i"), (P(), P("i")))(TABLE)

@@ -1,12 +1,14 @@
 """Follows PyTorch's weights through the user's `convert` to the leaves that they become."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import keystr
+
+from jaxopt_kernels.interop._resume import FROZEN
 
 Convert = Callable[[dict[str, Any]], Any]
 
@@ -52,6 +54,47 @@ class Layout:
                 "import_batch_norm reads those."
             )
             raise
+
+
+def check_trained(
+    layout: Layout, weights: Mapping[str, np.ndarray], trained: Collection[str], held: set[str]
+) -> None:
+    """Refuses weights that would not be stepped as they were in PyTorch."""
+    for name, used in layout.used.items():
+        weight = weights[name]
+        if name in trained and np.iscomplexobj(weight):
+            raise TypeError(
+                f"{name!r} is complex, which cannot be matched: PyTorch's gradient is the "
+                "conjugate of JAX's, and its RMSprop scales the two parts separately."
+            )
+        if name in trained and used > weight.size:
+            raise ValueError(
+                f"convert uses {name!r} more than once, and the copies would drift apart. Keep a "
+                "tied weight in one leaf, and use that leaf in each place in the model."
+            )
+        # Saving may part tied weights, so they are known by value. Constants are alike by chance.
+        if name in trained or name in held or (weight == weight.ravel()[0]).all():
+            continue
+        if twin := next((x for x in trained if np.array_equal(weights[x], weight)), None):
+            raise ValueError(
+                f"{name!r} is not in the optimizer, but equals {twin!r}, which is. If they are "
+                f"tied, convert must use only {twin!r}; if not, list {name!r} in frozen=."
+            )
+
+
+def leaf_labels(layout: Layout, label_of: Mapping[str, str]) -> list[str]:
+    labels = []
+    for path, sources in zip(layout.paths, layout.sources, strict=True):
+        found = {name: label_of.get(name, FROZEN) for name in sources}
+        if len(set(found.values())) > 1:
+            raise ValueError(
+                f"convert joins weights that are stepped differently in {path}: {found}. Give "
+                "them leaves of their own."
+            )
+        labels.append(next(iter(found.values()), FROZEN))
+    if set(labels) <= {FROZEN}:
+        raise ValueError("convert must return params that hold a weight which is not frozen.")
+    return labels
 
 
 def _value_counts(array: np.ndarray) -> dict[Any, int]:

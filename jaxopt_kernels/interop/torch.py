@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.typing import DTypeLike
 
@@ -15,7 +14,7 @@ from jaxopt_kernels._src.core.driver import LearningRate
 from jaxopt_kernels._src.norm.batch_norm import BatchNormStats
 from jaxopt_kernels.interop import _resume
 from jaxopt_kernels.interop._groups import Group, check_name, read_groups, without_gradient
-from jaxopt_kernels.interop._layout import Convert, Layout
+from jaxopt_kernels.interop._layout import Convert, Layout, check_trained, leaf_labels
 from jaxopt_kernels.interop._tensors import named_tensors, to_numpy, widened
 
 __all__ = ["import_batch_norm", "import_optimizer"]
@@ -99,8 +98,8 @@ def import_optimizer(
                 parts[label] = _resume.part(group, rate, step, stepped, **options)
 
     layout = Layout(convert, weights)
-    _check_trained(layout, weights, label_of.keys(), held)
-    labels = _labels(layout, label_of)
+    check_trained(layout, weights, label_of.keys(), held)
+    labels = leaf_labels(layout, label_of)
     parts = {label: part for label, part in parts.items() if label in labels}
     exact = layout.convert(weights)
     params = jax.tree.map(lambda x: _as_param(x, param_dtype), exact)
@@ -197,47 +196,6 @@ def _check_schedule(index: int, group: Group, rate: float, step: int) -> None:
             "a list of schedules if the groups' rates differ.",
             stacklevel=4,
         )
-
-
-def _check_trained(
-    layout: Layout, weights: Mapping[str, np.ndarray], trained: Collection[str], held: set[str]
-) -> None:
-    """Refuses weights that would not be stepped as they were in PyTorch."""
-    for name, used in layout.used.items():
-        weight = weights[name]
-        if name in trained and np.iscomplexobj(weight):
-            raise TypeError(
-                f"{name!r} is complex, which cannot be matched: PyTorch's gradient is the "
-                "conjugate of JAX's, and its RMSprop scales the two parts separately."
-            )
-        if name in trained and used > weight.size:
-            raise ValueError(
-                f"convert uses {name!r} more than once, and the copies would drift apart. Keep a "
-                "tied weight in one leaf, and use that leaf in each place in the model."
-            )
-        # Saving may part tied weights, so they are known by value. Constants are alike by chance.
-        if name in trained or name in held or (weight == weight.ravel()[0]).all():
-            continue
-        if twin := next((x for x in trained if np.array_equal(weights[x], weight)), None):
-            raise ValueError(
-                f"{name!r} is not in the optimizer, but equals {twin!r}, which is. If they are "
-                f"tied, convert must use only {twin!r}; if not, list {name!r} in frozen=."
-            )
-
-
-def _labels(layout: Layout, label_of: Mapping[str, str]) -> list[str]:
-    labels = []
-    for path, sources in zip(layout.paths, layout.sources, strict=True):
-        found = {name: label_of.get(name, _resume.FROZEN) for name in sources}
-        if len(set(found.values())) > 1:
-            raise ValueError(
-                f"convert joins weights that are stepped differently in {path}: {found}. Give "
-                "them leaves of their own."
-            )
-        labels.append(next(iter(found.values()), _resume.FROZEN))
-    if set(labels) <= {_resume.FROZEN}:
-        raise ValueError("convert must return params that hold a weight which is not frozen.")
-    return labels
 
 
 def _as_param(weight: Any, dtype: DTypeLike | None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Arrays that are split over devices: the axis that `axis_name` names, and explicit sharding."""
+"""Arrays that are split over the mapped axis that `axis_name` names."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -39,11 +39,3 @@ def _varying(x: jax.Array) -> frozenset[Hashable]:
 def any_shard(flag: jax.Array, axis_name: AxisName) -> jax.Array:
     axes = split_axes(axis_name, flag)
     return lax.psum(flag.astype(jnp.int32), axes) > 0 if axes else flag
-
-
-def sharded_like(x: Any, model: jax.Array) -> Any:
-    """x with the model's explicit sharding. Arithmetic accepts a mismatch, but `where` does not."""
-    ours, theirs = jax.typeof(x).sharding, jax.typeof(model).sharding
-    if jnp.shape(x) != model.shape or ours.spec == theirs.spec:
-        return x
-    return jax.reshard(x, (ours if theirs.mesh.empty else theirs).update(spec=theirs.spec))

@@ -1,6 +1,7 @@
 """Turns a rule's equations into an optax transformation."""
 
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -160,7 +161,7 @@ class Optimizer:
             name: resolve_mask(name, mask, params, default)
             for name, (mask, default) in self.masks.items()
         }
-        leaves, positions = [], _positions(params)
+        leaves = []
         for i, (grad, dtype) in enumerate(zip(grads, tree.compute_dtypes(), strict=True)):
             ids, values = merged(grad, self.backend) if is_sparse(grad) else (None, grad)
             leaf = Stored(
@@ -170,7 +171,7 @@ class Optimizer:
                 grad_ids=ids,
                 slots={name: arrays[i] for name, arrays in slots.items()},
                 masks={name: values[i] for name, values in masks.items()},
-                position=positions[i],
+                path_hash=_path_hash(tree.paths[i]),
             )
             leaves.append(leaf)
         return leaves
@@ -208,10 +209,9 @@ def own_optimizer(tx: optax.GradientTransformation) -> Optimizer | None:
     return owner if isinstance(owner, Optimizer) else None
 
 
-def _positions(params: Any) -> list[int]:
-    """Each leaf's index, counting those that optax.partition has handed to other optimizers."""
-    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
-    return [i for i, node in enumerate(nodes) if not isinstance(node, optax.MaskedNode)]
+def _path_hash(path: Any) -> int:
+    """Unlike a leaf's index, this is unique also among the parts of an optax.partition."""
+    return zlib.crc32(jax.tree_util.keystr(path, simple=True, separator="/").encode())
 
 
 def _full_like(param: jax.Array, dtype: Any, value: Scalar) -> jax.Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_kernels._src.core.collectives import sharded_like
+from jaxopt_kernels._src.explicit import sharded_like
 
 
 def is_16_bit(dtype: Any) -> bool:

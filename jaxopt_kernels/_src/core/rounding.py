@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_kernels._src.core.collectives import sharded_like
+from jaxopt_kernels._src.explicit import sharded_like
 
 
 def _mix(x: jax.Array) -> jax.Array:

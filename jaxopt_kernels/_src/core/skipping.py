@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_kernels._src.core.collectives import AxisName, any_shard, sharded_like
+from jaxopt_kernels._src.core.collectives import AxisName, any_shard
 from jaxopt_kernels._src.core.precision import compute_dtype, negative_zero
+from jaxopt_kernels._src.explicit import sharded_like
 from jaxopt_kernels._src.native import dispatch, library
 from jaxopt_kernels._src.row_sparse import is_sparse, nonzero_part
 

@@ -23,7 +23,7 @@ class Stored(NamedTuple):
     grad_ids: jax.Array | None
     slots: dict[str, jax.Array]
     masks: dict[str, bool]
-    position: int  # Sets its noise apart from that of other leaves.
+    path_hash: int  # Sets its noise apart from that of other leaves.
 
     @property
     def dtype(self) -> np.dtype:
@@ -78,7 +78,7 @@ def outcome(step: Step, old: Stored, move: Move, apply: bool) -> Outcome:
         """x, ready for a plain cast to `dtype`."""
         if step.noise_key is None or not precision.is_16_bit(dtype):
             return x
-        key = fold_in(step.noise_key, old.position, np.uint32(zlib.crc32(name.encode())))
+        key = fold_in(step.noise_key, np.uint32(zlib.crc32(name.encode(), old.path_hash)))
         noise = noise_like(x, key, shard_index(step.axis_name, old.param))
         return round_stochastically(dtype, x.astype(jnp.float32), noise)
 

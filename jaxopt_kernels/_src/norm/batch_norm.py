@@ -15,7 +15,8 @@ from jaxopt_kernels._src.core.arguments import (
     flag,
     number,
 )
-from jaxopt_kernels._src.core.collectives import AxisName, sharded_like
+from jaxopt_kernels._src.core.collectives import AxisName
+from jaxopt_kernels._src.explicit import sharded_like
 from jaxopt_kernels._src.native import dispatch
 from jaxopt_kernels._src.norm.moments import Batch, Moments
 from jaxopt_kernels._src.norm.normalize import by_batch, by_statistics

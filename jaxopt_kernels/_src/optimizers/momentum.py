@@ -106,7 +106,7 @@ def momentum(
         master_weights: Step 16-bit parameters through a float32 copy.
         state_dtype: The dtype in which state is stored. By default, float32 or wider.
         stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
-            small steps count on average.
+            small steps count on average. With masters and float32 state, there is nothing to round.
         seed: Chooses the noise of stochastic rounding.
         axis_name: The `shard_map` axis over which leaves are split.
         backend: "xla", or "auto" for a native CPU kernel where there is one.

@@ -112,6 +112,12 @@ def _tables(params: Any, sparse_mask: Mask, padding_id: Any) -> dict[int, int | 
                 f"padding_id for params{keystr(path)} must be one of its rows, an int from 0 to "
                 f"{len(leaf) - 1}, or None; got {row!r}."
             )
+        if row is not None and jax.typeof(leaf).manual_axis_type.varying:
+            raise ValueError(
+                f"params{keystr(path)} differs between the shards of a shard_map, where padding_id "
+                "would drop that row of every shard. Leave it out, and look padding up as an id "
+                'outside the table, with mode="fill".'
+            )
     return tables
 
 
