@@ -42,14 +42,14 @@ def fit(
     return optax.tree.cast(params, jnp.float32)
 
 
-def on_digits(setting: str, order: int = 0) -> float:
+def on_digits(setting: str) -> float:
     images, held_out_images, labels, held_out_labels = digits.load()
     start, stats = digits.init_model(jnp.float32)
 
     def loss(params: Any, *batch: Any) -> jax.Array:
         return digits.loss_and_stats(params, stats, *batch)[0]
 
-    rows = np.random.default_rng(order).integers(len(images), size=(420, digits.BATCH_SIZE))
+    rows = np.random.default_rng(0).integers(len(images), size=(420, digits.BATCH_SIZE))
     params = fit(setting, 0.005, loss, start, zip(images[rows], labels[rows], strict=True))
     return float(jax.jit(loss)(params, held_out_images, held_out_labels))
 
