@@ -221,9 +221,9 @@ def test_untidy_input_gives_the_tidy_result(make):
     tx = make(np.float32(0.125))
     untidy = {"w": np.float64(PARAMS["w"]), "s": 2.0}, {"w": np.float64(GRADS[0]["w"]), "s": 0.5}
     params, grads = jax.tree.map(jnp.float32, untidy)
-    expected = update_and_apply(make(0.125), grads, tx.init(params), params)
     restored = jax.tree.map(np.asarray, tx.init(untidy[0]))
     for step in (jk.step, update_and_apply):
+        expected = step(make(0.125), grads, tx.init(params), params)
         assert_same_bits(step(tx, untidy[1], restored, untidy[0], unknown_keyword=1), expected)
 
 

@@ -203,7 +203,7 @@ def test_scan_vmap_and_grad(make, wrap):
     assert_close(jax.grad(loss)(1.0), (loss(1.01) - loss(0.99)) / 0.02, 5e-3)
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "lamb_native"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
 def test_no_table_sized_gradient_is_formed(name, wrap):
     tx, table = (

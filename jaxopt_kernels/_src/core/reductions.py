@@ -67,8 +67,15 @@ def _split_last_axis(x: jax.Array) -> jax.Array:
     return x.reshape(*x.shape[:-1], x.shape[-1] // _BLOCK, _BLOCK)
 
 
+@jax.custom_jvp
 def _sum_last_axis(terms: Terms) -> Terms:
     zeros = tuple(np.zeros((), x.dtype) for x in terms)
     return lax.reduce(
         terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), (terms[0].ndim - 1,)
     )
+
+
+@_sum_last_axis.defjvp
+def _sum_last_axis_jvp(primals: tuple[Terms], tangents: tuple[Terms]) -> tuple[Terms, Terms]:
+    # JAX's own rule fails when only some of the terms move.
+    return _sum_last_axis(*primals), tuple(dot.sum(-1) for dot in tangents[0])
