@@ -1,5 +1,6 @@
 """Times the contenders of one workload in turn, beside a probe of memory bandwidth."""
 
+import functools
 import gc
 import time
 from collections.abc import Callable, Sequence
@@ -75,6 +76,7 @@ def jax_runner(
     return Runner(step, arrays, seconds, compiled.memory_analysis().temp_size_in_bytes)
 
 
+@functools.cache
 def _probe() -> tuple[Runner, int]:
     """An addition in place, or on a GPU a copy, with the bytes that it moves."""
     size = 2**26 if ON_CPU else 2**28
@@ -131,10 +133,10 @@ def _rounds(workload: Workload, runners: list[Runner], rounds: int | None) -> np
 def measure(workload: Workload, rounds: int | None = None) -> Result:
     """Without `rounds`, takes as many as fit in the time budget."""
     gc.collect()  # Cycles may still hold the last workload's arrays.
+    probe, probe_bytes = _probe()  # First and once, so that every floor is from the same pages.
     runners = [contender.build() for contender in workload.contenders]
     gap = None if workload.cold else _largest_gap(workload, runners)
     if workload.floor_bytes:
-        probe, probe_bytes = _probe()
         samples = _rounds(workload, [*runners, probe], rounds)
         floor = float(np.median(samples[:, -1])) * workload.floor_bytes / probe_bytes
     else:
