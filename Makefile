@@ -4,7 +4,7 @@ OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxopt_kernels/_src/native/*.cc jaxopt_kernels/_src/native/*.h)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix jaxopt_kernels/_src/native/*/,*.cc *.h))
 FROM_SOURCE := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"
 PARALLEL := -n auto --maxprocesses 8
 
@@ -35,7 +35,7 @@ test: $(call needs,test)
 	$(PYTEST) $(PARALLEL) $(ARGS)
 
 test-slow: $(call needs,test $(if $(NO_TORCH),,slow))
-	$(PYTEST) -m slow $(if $(NO_TORCH),--ignore tests/test_resnet_import.py) $(ARGS)
+	$(PYTEST) -m slow $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) $(ARGS)
 
 test-versions: test-oldest test-newest
 

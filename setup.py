@@ -76,7 +76,7 @@ setup(
     ext_modules=[
         Extension(
             "jaxopt_kernels._src.native.libkernels",
-            sources=sorted(path.as_posix() for path in NATIVE.glob("*.cc")),
+            sources=sorted(path.as_posix() for path in NATIVE.glob("cpu/*.cc")),
             optional=True,
         )
     ],

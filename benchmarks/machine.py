@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jax
 
-from jaxopt_kernels._src.native import library
-from jaxopt_kernels._src.native.dispatch import REQUIRE_NATIVE
+from jaxopt_kernels._src.backend import library
+from jaxopt_kernels._src.backend.dispatch import REQUIRE_NATIVE
 
 DEVICE = jax.default_backend()
 ON_CPU = DEVICE == "cpu"

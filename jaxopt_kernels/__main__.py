@@ -5,7 +5,7 @@ from importlib import metadata
 
 import jax
 
-from jaxopt_kernels._src.native import library
+from jaxopt_kernels._src.backend import library
 
 
 def _version(package: str) -> str:

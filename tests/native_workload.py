@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_kernels as jk
-from jaxopt_kernels._src.native.dispatch import REQUIRE_NATIVE
+from jaxopt_kernels._src.backend.dispatch import REQUIRE_NATIVE
 
 # Around the widths of a vector, a tile and a chunk, and the size at which threads join in.
 SIZES = [0, 1, 15, 16, 17, 255, 257, 65535, 65536, 65537, 200_003]

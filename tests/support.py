@@ -10,8 +10,8 @@ import optax
 import pytest
 
 import jaxopt_kernels as jk
-from jaxopt_kernels._src.native import library
-from jaxopt_kernels._src.native.dispatch import REQUIRE_NATIVE
+from jaxopt_kernels._src.backend import library
+from jaxopt_kernels._src.backend.dispatch import REQUIRE_NATIVE
 
 # With this set, missing kernels fail the native tests instead of skipping them.
 HAS_NATIVE = bool(os.environ.get("JAXOPT_KERNELS_REQUIRE_NATIVE")) or (

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jaxopt_kernels._src.core.arguments import NON_NEGATIVE, number
-from jaxopt_kernels._src.core.arrays import boolean_mask, real_array
-from jaxopt_kernels._src.core.precision import compute_dtype
-from jaxopt_kernels._src.native import dispatch, library
-from jaxopt_kernels._src.native.choice import with_transpose
+from jaxopt_kernels._src.backend import dispatch, library
+from jaxopt_kernels._src.backend.choice import with_transpose
+from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, number
+from jaxopt_kernels._src.base.arrays import boolean_mask, real_array
+from jaxopt_kernels._src.base.dtypes import compute_dtype
 
 # Below this, XLA's temporary stays in cache, and XLA can fuse what produces the predictions.
 _MIN_NATIVE_SIZE = 2**16

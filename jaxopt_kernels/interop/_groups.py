@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxopt_kernels._src.core.arguments import BELOW_ONE, FRACTION, NON_NEGATIVE, number
+from jaxopt_kernels._src.base.arguments import BELOW_ONE, FRACTION, NON_NEGATIVE, number
 from jaxopt_kernels.interop._tensors import to_numpy, widened
 
 _OPTIONS = {

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_kernels._src.core.driver import LearningRate
-from jaxopt_kernels._src.core.skipping import all_finite
+from jaxopt_kernels._src.engine.optimizer import LearningRate
+from jaxopt_kernels._src.engine.skipping import all_finite
 from jaxopt_kernels._src.optimizers.momentum import momentum
 from jaxopt_kernels._src.optimizers.rmsprop import rmsprop
-from jaxopt_kernels._src.row_sparse import is_sparse
+from jaxopt_kernels._src.rows.row_sparse import is_sparse
 from jaxopt_kernels.interop._groups import Group
 
 FROZEN = "frozen"

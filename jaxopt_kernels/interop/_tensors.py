@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._src.core.precision import compute_dtype
+from jaxopt_kernels._src.base.dtypes import compute_dtype
 
 
 def to_numpy(value: Any) -> np.ndarray:

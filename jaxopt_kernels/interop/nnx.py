@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jaxopt_kernels._src.core.arguments import FRACTION, NON_NEGATIVE, flag, number
-from jaxopt_kernels._src.core.precision import compute_dtype
-from jaxopt_kernels._src.native import dispatch
+from jaxopt_kernels._src.backend import dispatch
+from jaxopt_kernels._src.base.arguments import FRACTION, NON_NEGATIVE, flag, number
+from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.norm.batch_norm import BatchNormStats, batch_norm, batch_statistics
 
 __all__ = ["BatchNorm"]

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_kernels._src.core.arguments import (
+from jaxopt_kernels._src.backend import dispatch
+from jaxopt_kernels._src.base.arguments import (
     FRACTION,
     NON_NEGATIVE,
     Scalar,
@@ -15,9 +16,8 @@ from jaxopt_kernels._src.core.arguments import (
     flag,
     number,
 )
-from jaxopt_kernels._src.core.collectives import AxisName
-from jaxopt_kernels._src.explicit import sharded_like
-from jaxopt_kernels._src.native import dispatch
+from jaxopt_kernels._src.base.collectives import AxisName
+from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.norm.moments import Batch, Moments
 from jaxopt_kernels._src.norm.normalize import by_batch, by_statistics
 

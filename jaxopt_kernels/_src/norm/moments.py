@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxopt_kernels._src.core.arrays import boolean_mask, real_array
-from jaxopt_kernels._src.core.collectives import AxisName, split_axes
-from jaxopt_kernels._src.core.precision import compute_dtype
+from jaxopt_kernels._src.base.arrays import boolean_mask, real_array
+from jaxopt_kernels._src.base.collectives import AxisName, split_axes
+from jaxopt_kernels._src.base.dtypes import compute_dtype
 
 
 class Moments(NamedTuple):

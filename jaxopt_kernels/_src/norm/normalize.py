@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_kernels._src.core.collectives import AxisName
-from jaxopt_kernels._src.core.numerics import divide_or_zero, sqrt
-from jaxopt_kernels._src.native import dispatch
-from jaxopt_kernels._src.native.choice import with_transpose
+from jaxopt_kernels._src.backend import dispatch
+from jaxopt_kernels._src.backend.choice import with_transpose
+from jaxopt_kernels._src.base.collectives import AxisName
+from jaxopt_kernels._src.base.numerics import divide_or_zero, sqrt
 from jaxopt_kernels._src.norm.moments import Batch, Moments
 from jaxopt_kernels._src.norm.passes import Passes
 

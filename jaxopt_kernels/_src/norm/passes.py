@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxopt_kernels._src.native import dispatch, library
+from jaxopt_kernels._src.backend import dispatch, library
 from jaxopt_kernels._src.norm.moments import Batch, Moments
 
 

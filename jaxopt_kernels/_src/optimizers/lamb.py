@@ -10,7 +10,8 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_kernels._src.core.arguments import (
+from jaxopt_kernels._src.backend.xla_cpu import fused_sums
+from jaxopt_kernels._src.base.arguments import (
     BELOW_ONE,
     NON_NEGATIVE,
     POSITIVE,
@@ -18,12 +19,11 @@ from jaxopt_kernels._src.core.arguments import (
     number,
     optional_number,
 )
-from jaxopt_kernels._src.core.collectives import AxisName, split_axes
-from jaxopt_kernels._src.core.driver import LearningRate, Optimizer
-from jaxopt_kernels._src.core.masks import Mask, guard_mask_functions
-from jaxopt_kernels._src.core.numerics import divide, one_minus_power, sqrt, square
-from jaxopt_kernels._src.core.reductions import fused_sums
-from jaxopt_kernels._src.core.rule import Kernel, Leaf, Move, Rule, Slot, Step
+from jaxopt_kernels._src.base.collectives import AxisName, split_axes
+from jaxopt_kernels._src.base.masks import Mask, guard_mask_functions
+from jaxopt_kernels._src.base.numerics import divide, one_minus_power, sqrt, square
+from jaxopt_kernels._src.engine.optimizer import LearningRate, Optimizer
+from jaxopt_kernels._src.engine.rule import Kernel, Leaf, Move, Rule, Slot, Step
 
 
 class LambState(NamedTuple):

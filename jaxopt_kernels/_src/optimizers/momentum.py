@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_kernels._src.core.arguments import (
+from jaxopt_kernels._src.base.arguments import (
     BELOW_ONE,
     FRACTION,
     POSITIVE,
@@ -16,10 +16,10 @@ from jaxopt_kernels._src.core.arguments import (
     is_known,
     number,
 )
-from jaxopt_kernels._src.core.collectives import AxisName
-from jaxopt_kernels._src.core.driver import LearningRate, Optimizer
-from jaxopt_kernels._src.core.masks import Mask, guard_mask_functions
-from jaxopt_kernels._src.core.rule import Kernel, Leaf, Move, Rule, Slot, Step, leafwise
+from jaxopt_kernels._src.base.collectives import AxisName
+from jaxopt_kernels._src.base.masks import Mask, guard_mask_functions
+from jaxopt_kernels._src.engine.optimizer import LearningRate, Optimizer
+from jaxopt_kernels._src.engine.rule import Kernel, Leaf, Move, Rule, Slot, Step, leafwise
 
 
 class MomentumState(NamedTuple):

@@ -6,12 +6,12 @@ import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_kernels._src.core.arguments import BELOW_ONE, NON_NEGATIVE, Scalar, flag, number
-from jaxopt_kernels._src.core.collectives import AxisName
-from jaxopt_kernels._src.core.driver import LearningRate, Optimizer
-from jaxopt_kernels._src.core.masks import Mask, guard_mask_functions
-from jaxopt_kernels._src.core.numerics import after, divide, sqrt, square
-from jaxopt_kernels._src.core.rule import Kernel, Leaf, Move, Rule, Slot, Step, leafwise
+from jaxopt_kernels._src.base.arguments import BELOW_ONE, NON_NEGATIVE, Scalar, flag, number
+from jaxopt_kernels._src.base.collectives import AxisName
+from jaxopt_kernels._src.base.masks import Mask, guard_mask_functions
+from jaxopt_kernels._src.base.numerics import after, divide, sqrt, square
+from jaxopt_kernels._src.engine.optimizer import LearningRate, Optimizer
+from jaxopt_kernels._src.engine.rule import Kernel, Leaf, Move, Rule, Slot, Step, leafwise
 from jaxopt_kernels._src.optimizers.momentum import Velocity
 
 

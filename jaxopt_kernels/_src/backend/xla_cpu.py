@@ -1,0 +1,81 @@
+"""Sums of elementwise expressions that leave no parameter-sized temporary."""
+
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxopt_kernels._src.backend.choice import on_one_cpu
+
+# A variadic reduce adds one element at a time: over 16M float32 values it is 3% off.
+_BLOCK = 1024
+
+Terms = tuple[jax.Array, ...]
+
+
+def fused_sums(
+    groups: Sequence[Terms], by_slice: Sequence[bool], tables: Sequence[bool]
+) -> list[Terms]:
+    """Sums each array, whole or by slice of axis 0. A group's arrays share a shape and one pass."""
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(groups)):
+        return _plain_sums(groups, by_slice)  # Run eagerly, nothing fuses anyway.
+    return on_one_cpu(_blocked_sums, _sums_by_row, groups, by_slice, tables)
+
+
+def _sums_by_row(
+    groups: Sequence[Terms], by_slice: Sequence[bool], tables: Sequence[bool]
+) -> list[Terms]:
+    """On several CPUs, blocks would cut across shards. A table's rows serve instead."""
+    if jax.default_backend() == "cpu":
+        groups = [
+            _sum_last_axis(terms) if is_table and _has_short_rows(terms[0]) else terms
+            for terms, is_table in zip(groups, tables, strict=True)
+        ]
+    return _plain_sums(groups, by_slice)
+
+
+def _has_short_rows(x: jax.Array) -> bool:
+    return x.ndim > 1 and x.shape[-1] <= _BLOCK and not jax.typeof(x).sharding.spec[-1]
+
+
+def _plain_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms]:
+    return [
+        tuple(jnp.sum(x, axis=range(kept, x.ndim)) for x in terms)
+        for terms, kept in zip(groups, by_slice, strict=True)
+    ]
+
+
+def _blocked_sums(
+    groups: Sequence[Terms], by_slice: Sequence[bool], _: Sequence[bool]
+) -> list[Terms]:
+    """XLA's CPU code fuses its operands into a variadic reduce, but writes them out for a sum."""
+    results = []
+    for terms, kept in zip(groups, by_slice, strict=True):
+        terms = tuple(lax.collapse(x, int(kept)) if x.ndim else x[None] for x in terms)
+        while terms[0].shape[-1] > _BLOCK:
+            terms = _sum_last_axis(tuple(map(_split_last_axis, terms)))
+        results.append(_sum_last_axis(terms))
+    return results
+
+
+def _split_last_axis(x: jax.Array) -> jax.Array:
+    if padding := -x.shape[-1] % _BLOCK:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
+    return x.reshape(*x.shape[:-1], x.shape[-1] // _BLOCK, _BLOCK)
+
+
+@jax.custom_jvp
+def _sum_last_axis(terms: Terms) -> Terms:
+    zeros = tuple(np.zeros((), x.dtype) for x in terms)
+    return lax.reduce(
+        terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), (terms[0].ndim - 1,)
+    )
+
+
+@_sum_last_axis.defjvp
+def _sum_last_axis_jvp(primals: tuple[Terms], tangents: tuple[Terms]) -> tuple[Terms, Terms]:
+    # JAX's own rule fails when only some of the terms move.
+    return _sum_last_axis(*primals), tuple(dot.sum(-1) for dot in tangents[0])

@@ -1,0 +1,106 @@
+// Checked access to a call's operands and results.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "../math/floats.h"
+
+namespace jk {
+
+// The number of elements in one slice of axis 0.
+inline int64_t RowSize(const ffi::AnyBuffer& buffer) {
+  int64_t size = 1;
+  for (size_t i = 1; i < buffer.dimensions().size(); ++i) size *= buffer.dimensions()[i];
+  return size;
+}
+
+inline bool HoldsRowsOf(const ffi::AnyBuffer& block, int64_t count, const ffi::AnyBuffer& table) {
+  return block.dimensions().size() > 0 && table.dimensions().size() > 0 &&
+         block.dimensions()[0] == count && RowSize(block) == RowSize(table) &&
+         block.element_type() == table.element_type();
+}
+
+// Hands out operands and results in order, and remembers the first mismatch. No pointer may be
+// used unless Mismatched() is false after the last one was taken.
+class Operands {
+ public:
+  Operands(ffi::RemainingArgs args, ffi::RemainingRets results) : args_(args), results_(results) {}
+
+  bool HasNext() const { return next_arg_ < args_.size() && error_.success(); }
+
+  // The size, dtype and row size of the next operand.
+  int64_t NextSize() const { return Next() ? Next()->element_count() : 0; }
+  ffi::DataType NextDtype() const { return Next() ? Next()->element_type() : ffi::F32; }
+  int64_t NextRowSize() const { return Next() ? RowSize(*Next()) : 0; }
+
+  Floats Input(ffi::DataType dtype, int64_t size) {
+    const auto buffer = Next();
+    return Checked(buffer ? &*buffer : nullptr, dtype, size, "operand", next_arg_++);
+  }
+
+  Floats Output(ffi::DataType dtype, int64_t size) {
+    auto result = results_.get<ffi::AnyBuffer>(next_result_);
+    return Checked(result.has_value() ? &**result : nullptr, dtype, size, "result", next_result_++);
+  }
+
+  Floats AnyFloats(int64_t size) {
+    const ffi::DataType dtype = NextDtype();
+    const bool wide = dtype == ffi::F32 || dtype == ffi::F64;
+    Require(wide || dtype == ffi::F16 || dtype == ffi::BF16, "an operand has the wrong dtype");
+    return Input(dtype, size);
+  }
+
+  template <typename T>
+  T* Input(int64_t size) {
+    return static_cast<T*>(Input(kDtype<T>, size).data);
+  }
+
+  template <typename T>
+  T* Output(int64_t size) {
+    return static_cast<T*>(Output(kDtype<T>, size).data);
+  }
+
+  // Takes the next result, which must be this operand's own memory.
+  void Overwrite(const Floats& operand) {
+    const bool same = Output(operand.dtype, operand.size).data == operand.data;
+    Require(same || operand.size == 0, "an operand is not aliased to its result");
+  }
+
+  void Require(bool holds, const char* problem) {
+    if (!holds && error_.success()) error_ = ffi::Error::InvalidArgument(problem);
+  }
+
+  bool Mismatched() {
+    Require(next_arg_ == args_.size() && next_result_ == results_.size(),
+            "there are too many operands or results");
+    return error_.failure();
+  }
+
+  const ffi::Error& error() const { return error_; }
+
+ private:
+  std::optional<ffi::AnyBuffer> Next() const {
+    auto buffer = args_.get<ffi::AnyBuffer>(next_arg_);
+    return buffer.has_value() ? std::optional(*buffer) : std::nullopt;
+  }
+
+  Floats Checked(const ffi::AnyBuffer* buffer, ffi::DataType dtype, int64_t size, const char* kind,
+                 size_t index) {
+    if (buffer && buffer->element_type() == dtype &&
+        static_cast<int64_t>(buffer->element_count()) == size) {
+      return {buffer->untyped_data(), dtype, size};
+    }
+    const char* problem = buffer ? " has the wrong dtype or size" : " is missing";
+    Require(false, (kind + (" " + std::to_string(index)) + problem).c_str());
+    return {};
+  }
+
+  ffi::RemainingArgs args_;
+  ffi::RemainingRets results_;
+  size_t next_arg_ = 0, next_result_ = 0;
+  ffi::Error error_;
+};
+
+}  // namespace jk

@@ -1,0 +1,82 @@
+"""Merging, reading and writing rows by id. An id equal to the number of rows is padding."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_kernels._src.backend import dispatch
+from jaxopt_kernels._src.base.sharding import with_result_like
+from jaxopt_kernels._src.rows import kernels as native
+
+
+def merge(
+    ids: jax.Array, values: jax.Array, num_rows: int, backend: str
+) -> tuple[jax.Array, jax.Array]:
+    """Ascending distinct ids with the sums of their values, then zero rows of padding."""
+    values = _at_least_32_bits(values)
+    if not len(ids):
+        return ids, values
+    if jnp.iscomplexobj(values):
+        return _merge(ids, values, num_rows)
+    return dispatch.call(backend, native.merge, _merge, ids, values, num_rows)
+
+
+def _merge(ids: jax.Array, values: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
+    # Sorting the ids alone and looking each one up is much cheaper than sorting pairs.
+    ordered = jnp.sort(ids, stable=False)
+    rank = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) != 0, dtype=ids.dtype)
+    distinct = jnp.full_like(ids, num_rows).at[rank].set(ordered, indices_are_sorted=True)
+    segments = jnp.where(ids < num_rows, jnp.searchsorted(distinct, ids), len(ids))
+    return distinct, jax.ops.segment_sum(values, segments, len(ids))
+
+
+def take(table: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
+    """The rows at `ids`, and zeros for padding."""
+    return dispatch.call(backend, native.take, _take, table, ids)
+
+
+def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
+    def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
+        return table.at[ids].get(mode="fill", fill_value=0)
+
+    return with_result_like(table, gather, table, ids, whole=True)
+
+
+def put(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.Array:
+    """The table, in its own dtype, with the rows at distinct `ids` replaced."""
+    return dispatch.call(backend, native.put, _put, table, ids, rows.astype(table.dtype))
+
+
+def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    return with_result_like(table, lambda t, i, x: t.at[i].set(x, mode="drop"), table, ids, rows)
+
+
+def add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
+    """The table, in its own dtype, with each value added to its row."""
+    if table.dtype.itemsize >= 4:
+        args = table, ids, values.astype(table.dtype)
+        return with_result_like(table, lambda t, i, x: t.at[i].add(x, mode="drop"), *args)
+    # Each 16-bit row is rounded once, after all its additions. The native kernels serve where they
+    # can, since XLA's CPU code may convert a whole bfloat16 table to write one row.
+    ids, sums = merge(ids, values, len(table), "auto")
+    rows = take(table, ids, "auto").astype(sums.dtype)
+    return put(table, ids, jnp.where(sums == 0, rows, rows + sums), "auto")
+
+
+def spread(ids: jax.Array, values: jax.Array, table: jax.Array, variant: int) -> jax.Array:
+    """The dense array of merged rows, as a gather. XLA does not take two variants for the same."""
+    gather = functools.partial(_spread, num_rows=len(table), variant=variant)
+    return with_result_like(table, gather, ids, values)
+
+
+def _spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> jax.Array:
+    count = len(ids)
+    position = jnp.full(num_rows, count, ids.dtype)
+    position = position.at[ids].set(jnp.arange(count, dtype=ids.dtype), mode="drop")
+    with_zeros = jnp.pad(values, [(0, 1 + variant)] + [(0, 0)] * (values.ndim - 1))
+    return with_zeros.at[position].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _at_least_32_bits(values: jax.Array) -> jax.Array:
+    return values.astype(jnp.float32) if values.dtype.itemsize < 4 else values

@@ -1,0 +1,79 @@
+"""The rows that each of JAX's transposed look-ups writes.
+
+The gradient of a gather is a scatter-add, that of a slice is a pad, and that of a dynamic slice is
+a dynamic update. Each function here returns None if the operation spans the whole of axis 0.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_kernels._src.rows.row_sparse import RowSparse
+
+# A look-up of part of a row costs the whole row. Beyond this factor and the table's own size, the
+# dense gradient is the better one.
+_MAX_WASTE = 16
+
+
+def scattered_rows(
+    shape: tuple[int, ...], indices: jax.Array, updates: jax.Array, params: dict[str, Any]
+) -> RowSparse | None:
+    numbers, mode = params["dimension_numbers"], params["mode"]
+    if 0 not in numbers.scatter_dims_to_operand_dims:
+        return None
+    column = numbers.scatter_dims_to_operand_dims.index(0)
+    height = (
+        1 if 0 in numbers.inserted_window_dims else updates.shape[numbers.update_window_dims[0]]
+    )
+    starts = indices[..., column]
+    if starts.dtype.itemsize < 4:
+        starts = starts.astype(jnp.int32)
+    if mode == lax.GatherScatterMode.CLIP:
+        starts = starts.clip(0, shape[0] - height)
+    inside = (starts >= 0) & (starts <= shape[0] - height)
+    starts = starts.astype(jnp.int32)
+
+    whole_rows = lax.ScatterDimensionNumbers(tuple(range(starts.ndim, updates.ndim)), (0,), (0,))
+    if numbers == whole_rows and updates.shape[starts.ndim :] == shape[1:]:
+        return RowSparse(jnp.where(inside, starts, -1), updates, shape[0])
+    # The same scatter, into a block where each index has rows of its own.
+    count = math.prod(starts.shape)
+    mostly_zeros = count * height * math.prod(shape[1:]) > _MAX_WASTE * updates.size
+    if mostly_zeros and count * height > shape[0]:
+        return None
+    own = height * lax.iota(jnp.int32, count).reshape(starts.shape)
+    block = lax.scatter_add(
+        jnp.zeros((count * height, *shape[1:]), updates.dtype),
+        indices.astype(jnp.int32).at[..., column].set(own),
+        updates,
+        numbers,
+        mode=mode,
+    )
+    ids = starts.reshape(count, 1) + lax.iota(jnp.int32, height)[None]
+    return RowSparse(jnp.where(inside.reshape(count, 1), ids, -1).ravel(), block, shape[0])
+
+
+def padded_rows(shape: tuple[int, ...], values: jax.Array, config: Any) -> RowSparse | None:
+    (low, high, between), *others = config
+    if len(values) >= shape[0] > 1 or min(low, high) < 0:
+        return None
+    ids = int(low) + (int(between) + 1) * lax.iota(jnp.int32, len(values))
+    return RowSparse(
+        ids, lax.pad(values, jnp.zeros((), values.dtype), [(0, 0, 0), *others]), shape[0]
+    )
+
+
+def updated_rows(shape: tuple[int, ...], values: jax.Array, starts: list[Any]) -> RowSparse | None:
+    if len(values) >= shape[0] > 1:
+        return None
+    first = jnp.clip(jnp.asarray(starts[0]).astype(jnp.int32), 0, shape[0] - len(values))
+    block = lax.dynamic_update_slice(
+        jnp.zeros((len(values), *shape[1:]), values.dtype),
+        values,
+        starts,  # Clamped to 0 on axis 0.
+        allow_negative_indices=False,
+    )
+    return RowSparse(first + lax.iota(jnp.int32, len(values)), block, shape[0])

@@ -1,0 +1,182 @@
+"""Runs each recipe of docs/recipes.md by itself, and holds it to what optax computes in float32."""
+
+import functools
+import re
+import types
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+from support import assert_close, assert_same_bits, minus, random_tree
+
+import jaxopt_kernels as jk
+
+PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text(encoding="utf-8")
+
+
+@functools.cache
+def recipe(title):
+    """The names that the set-up and one section define."""
+    set_up, *sections = PAGE.split("\n## ")
+    (section,) = (text for text in sections if text.startswith(title))
+    module = types.ModuleType("recipe")
+    exec(
+        "\n".join(re.findall(r"^```python\n(.*?)^```", set_up + section, re.S | re.M)), vars(module)
+    )
+    return module
+
+
+def with_optax(tx, loss, start, steps):
+    """Float32 weights and optax's state, with the loss taken at weights of `start`'s dtype."""
+
+    @jax.jit
+    def step(weights, state):
+        value, grads = jax.value_and_grad(loss)(optax.tree.cast_like(weights, start))
+        updates, state = tx.update(optax.tree.cast(grads, jnp.float32), state, weights, value=value)
+        return optax.apply_updates(weights, updates), state
+
+    weights = optax.tree.cast(start, jnp.float32)
+    state = tx.init(weights)
+    for _ in range(steps):
+        weights, state = step(weights, state)
+    return weights, state
+
+
+def assert_moved_alike(params, state, expected, start, tolerance=1e-4):
+    """Compares the masters' movement, and that the params are still their casts."""
+    masters = jk.master_params(state, params)
+    assert_close(minus(masters, start), minus(expected, start), tolerance)
+    assert_same_bits(params, optax.tree.cast_like(masters, start))
+
+
+def test_flax_train_state():
+    r = recipe("Flax TrainState")
+    state = r.state
+    for x in (r.x, r.x * jnp.nan, r.x):
+        state = r.train_step(state, x, r.y)
+
+    def loss(params):
+        return r.error(r.model.apply({"params": params}, r.x), r.y)
+
+    expected, _ = with_optax(optax.lamb(0.01), loss, r.params, 3)
+    assert_moved_alike(state.params, state.opt_state, expected, r.params)
+    assert (state.step, state.opt_state.count) == (4, 3)
+
+
+def test_flax_nnx():
+    r = recipe("Flax nnx")
+    for y in (r.y, r.y + 1000, r.y * jnp.nan, r.y):
+        r.train_step(r.model, r.optimizer, r.x, y)
+
+    graph, start = nnx.split(nnx.Linear(4, 1, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    start = nnx.as_pure(start)
+    expected, _ = with_optax(
+        optax.lamb(0.01), lambda params: r.error(nnx.merge(graph, params)(r.x), r.y), start, 3
+    )
+    params, state = nnx.as_pure((nnx.state(r.model), r.optimizer.opt_state))
+    assert_moved_alike(params, state, expected, start)
+
+
+def test_equinox():
+    r = recipe("Equinox")
+    model, state = r.train_step(r.model, r.state, r.x, r.y)
+
+    fresh = eqx.nn.MLP(4, 1, width_size=8, depth=1, dtype=jnp.bfloat16, key=jax.random.key(0))
+    start, rest = eqx.partition(fresh, eqx.is_array)
+
+    def loss(params):
+        return r.error(jax.vmap(eqx.combine(params, rest))(r.x), r.y)
+
+    expected, _ = with_optax(optax.lamb(0.01), loss, start, 2)
+    assert_moved_alike(eqx.filter(model, eqx.is_array), state, expected, start)
+
+
+def test_loss_scaling_backs_off_and_then_saves_gradients_that_would_underflow():
+    r = recipe("float16")
+    start = r.init(jnp.float16)
+
+    def three_steps(x, y):
+        carry = start, r.tx.init(start), r.DynamicScale()
+        for _ in range(20):
+            if carry[1].count < 3:
+                carry = r.train_step(*carry, x, y)
+        return carry
+
+    params, state, scaler = three_steps(16 * r.x, 16 * r.y)
+    assert state.skipped > 0
+    assert scaler.scale == 2.0 ** (16 - int(state.skipped))
+    expected, _ = with_optax(optax.lamb(0.01), lambda p: r.loss(p, 16 * r.x, 16 * r.y), start, 3)
+    assert_moved_alike(params, state, expected, start)
+
+    x, y = r.x / 2**14, r.y / 2**14
+    assert not jax.jit(jax.grad(r.loss))(start, x, y)["w"].any()
+    params, state, _ = three_steps(x, y)
+    exact = r.init(jnp.float32)
+    expected, _ = with_optax(optax.lamb(0.01), lambda p: r.loss(p, x, y), exact, 3)
+    assert_moved_alike(params, state, expected, start, 2e-2)  # These x have few bits in float16.
+
+
+def test_accumulation_is_the_whole_batch_less_bad_micro_batches():
+    r = recipe("Gradient accumulation")
+    params, state = r.params, r.state
+    batches = list(zip(jnp.split(r.x, 4), jnp.split(r.y, 4), strict=True))
+    batches.insert(2, (r.x[:8] * jnp.nan, r.y[:8]))
+    for batch in batches:
+        params, state = r.train_step(params, state, *batch)
+
+    start = r.init(jnp.float32)
+    expected, reference = with_optax(optax.lamb(0.01), lambda p: r.loss(p, r.x, r.y), start, 2)
+    assert_moved_alike(params, state, expected, start)
+    assert_close(state.inner_opt_state.mu, reference[0].mu)  # The step hides the gradient's size.
+
+
+def test_a_plateau_reduces_the_rate_as_optax_does_in_float32():
+    r = recipe("Reducing the rate")
+    params, state, progress = r.params, r.state, r.progress
+    for _ in range(39):
+        params, state, progress = r.train_step(params, state, progress, r.x, r.y)
+
+    tx = optax.chain(optax.lamb(0.3), optax.contrib.reduce_on_plateau(factor=0.5, patience=2))
+    start = r.init(jnp.bfloat16)
+    expected, reference = with_optax(tx, lambda p: r.loss(p, r.x, r.y), start, 40)
+    assert progress.scale == reference[1].scale < 0.1
+    assert_moved_alike(params, state, expected, start)
+
+
+RATE = optax.linear_schedule(0.1, 0.01, 8)
+CENTERED = {"centered": True, "momentum": 0.9}
+SWITCHES = {
+    "sgd": (optax.sgd(RATE, 0.9), jk.momentum(RATE, 0.9, lr_in_momentum=False)),
+    "rmsprop": (optax.rmsprop(RATE), jk.rmsprop(RATE)),
+    "centered": (optax.rmsprop(RATE, **CENTERED), jk.rmsprop(RATE, **CENTERED)),
+    "lamb": (optax.lamb(RATE, weight_decay=0.1), jk.lamb(RATE, weight_decay=0.1)),
+}
+
+
+@pytest.mark.parametrize(("old", "new"), SWITCHES.values(), ids=SWITCHES)
+def test_switching_continues_with_the_numbers_of_optax(old, new):
+    def go_on(step, params, state, seeds):
+        for seed in seeds:
+            params, state = step(random_tree(seed), state, params)
+        return params, state
+
+    old_step, new_step = (jax.jit(functools.partial(jk.step, tx)) for tx in (old, new))
+    middle, old_state = go_on(old_step, random_tree(0), old.init(random_tree(0)), range(1, 5))
+    state = recipe("Switching").take_over(new, old_state, middle, steps=4)
+    params, state = go_on(new_step, middle, state, range(5, 9))
+    assert_moved_alike(params, state, go_on(old_step, middle, old_state, range(5, 9))[0], middle)
+
+
+def test_orbax_resumes_bit_for_bit():
+    r = recipe("Resuming")
+    unbroken, resumed = r.start(), r.resumed
+    for _ in range(25):
+        unbroken = r.train_step(unbroken, r.x, r.y)
+    r.train_step.clear_cache()  # As in a new process.
+    for _ in range(20):
+        resumed = r.train_step(resumed, r.x, r.y)
+    assert_same_bits(resumed, unbroken)

@@ -1,0 +1,67 @@
+"""Checkpoints in state format 1 must keep loading, and must keep their meaning."""
+
+import pickle
+
+import jax
+import pytest
+from flax import serialization
+from saved.write import CASES, FOLDER
+from support import BACKENDS, assert_close, assert_same_bits, minus
+
+import jaxopt_kernels as jk
+
+OTHER_WRITERS = FOLDER.with_name("format_1_other")
+each_file = pytest.mark.parametrize(
+    "name", sorted({*CASES, *(path.stem for path in FOLDER.glob("*.msgpack"))})
+)
+
+
+def read(name):
+    return serialization.msgpack_restore((FOLDER / f"{name}.msgpack").read_bytes())
+
+
+@each_file
+def test_it_has_the_fields_shapes_and_dtypes_of_a_new_state(name):
+    # Loading checks no shape or dtype, and drops what it is not asked for.
+    def layout(tree):
+        return jax.tree.map(lambda x: (x.shape, x.dtype), tree)
+
+    saved, new = read(name)["run"], jax.eval_shape(CASES[name].start)
+    assert layout(saved) == layout(serialization.to_state_dict(new))
+    assert tuple(saved["state"]) == new["state"]._fields  # Some checkpoints go by position.
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@each_file
+def test_it_loads_whole_and_steps_as_it_did(name, backend):
+    case, saved = CASES[name], read(name)
+    run = serialization.from_state_dict(jax.eval_shape(case.start), saved["run"])
+    assert_same_bits(serialization.to_state_dict(run), saved["run"])
+
+    stepped = jax.jit(case.step, static_argnums=2)(run, saved["input"], backend)
+    stepped = serialization.to_state_dict(stepped)
+    assert_close(minus(stepped, saved["run"]), minus(saved["next"], saved["run"]), 1e-4)
+
+
+def unpickled(_):
+    return pickle.loads((OTHER_WRITERS / "runs.pickle").read_bytes())
+
+
+def restored_by_orbax(target):
+    import orbax.checkpoint as ocp
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(OTHER_WRITERS / "orbax", target)
+
+
+@pytest.mark.parametrize("load", [unpickled, restored_by_orbax])
+def test_pickle_and_orbax_open_the_same_runs(load):
+    saved = {path.stem: read(path.stem)["run"] for path in FOLDER.glob("*.msgpack")}
+    target = {name: CASES[name].start() for name in saved}
+    runs = load(target)
+    assert jax.tree.structure(runs) == jax.tree.structure(target)
+    assert_same_bits(serialization.to_state_dict(runs), saved)
+
+
+def test_a_pickle_finds_row_sparse_where_the_first_release_had_it():
+    assert pickle.loads(b"cjaxopt_kernels._src.row_sparse\nRowSparse\n.") is jk.RowSparse
