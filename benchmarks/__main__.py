@@ -8,6 +8,7 @@ from benchmarks import (
     gpu,
     layers,
     machine,
+    mesh,
     optimizers,
     publish,
     pytorch,
@@ -23,7 +24,7 @@ def _workloads() -> list[Workload]:
     dense = [w for module in (optimizers, layers, resnet) for w in module.workloads()]
     if not machine.ON_CPU:
         dense = list(map(gpu.retarget, dense))
-    return [*dense, *sparse.workloads(), *compilation.workloads()]
+    return [*dense, *mesh.workloads(), *sparse.workloads(), *compilation.workloads()]
 
 
 def main() -> None:

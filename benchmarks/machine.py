@@ -9,12 +9,12 @@ from pathlib import Path
 import jax
 
 from jaxopt_kernels._src.backend import library
-from jaxopt_kernels._src.backend.dispatch import REQUIRE_NATIVE
 
+jax.config.update("jax_num_cpu_devices", 2)  # For the rows on a mesh. The others use the first.
 DEVICE = jax.default_backend()
 ON_CPU = DEVICE == "cpu"
 # What "auto" chooses, but raising if the kernel is missing, so that no row can be mislabelled.
-AUTO = REQUIRE_NATIVE if ON_CPU else "auto"
+AUTO = "native" if ON_CPU else "auto"
 
 
 def hardware() -> str:

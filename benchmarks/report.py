@@ -17,8 +17,13 @@ def _ms(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
-def _verdicts(targets: Sequence[Target], row: str, seconds: dict[str, float]) -> str:
-    return "; ".join(verdict(target, row, seconds) for target in targets)
+def _verdicts(
+    targets: Sequence[Target],
+    row: str,
+    seconds: dict[str, float],
+    temporary_bytes: int | None = None,
+) -> str:
+    return "; ".join(verdict(target, row, seconds, temporary_bytes) for target in targets)
 
 
 def _conditions(result: Result) -> str:
@@ -46,7 +51,7 @@ def _by_contender(cases: list[Result]) -> Iterator[list[str]]:
                 f"{median / seconds[FLOOR]:.2f}" if row["has_floor"] else "",
                 "" if temporary is None else f"{temporary / 1e6:.2f}",
                 "" if compile_seconds is None else f"{compile_seconds:.1f}",
-                _verdicts(row["targets"], row["name"], seconds),
+                _verdicts(row["targets"], row["name"], seconds, temporary),
             ]
 
 

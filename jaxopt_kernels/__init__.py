@@ -1,15 +1,18 @@
-"""Momentum, RMSProp, LAMB, smooth L1 and batch norm for JAX and optax."""
+"""Momentum, RMSProp, Adagrad, AdamW, LAMB, smooth L1 and batch norm for JAX and optax."""
 
+from jaxopt_kernels._src.backend.library import load_kernels
 from jaxopt_kernels._src.engine.masters import master_params
-from jaxopt_kernels._src.engine.skipping import all_finite
+from jaxopt_kernels._src.engine.norms import all_finite
 from jaxopt_kernels._src.engine.transformation import step
-from jaxopt_kernels._src.losses import smooth_l1_grad, smooth_l1_loss
+from jaxopt_kernels._src.losses.smooth_l1 import smooth_l1_grad, smooth_l1_loss
 from jaxopt_kernels._src.norm.batch_norm import (
     BatchNormStats,
     batch_norm,
     batch_norm_init,
     batch_statistics,
 )
+from jaxopt_kernels._src.optimizers.adagrad import AdagradState, adagrad
+from jaxopt_kernels._src.optimizers.adamw import AdamWState, adamw
 from jaxopt_kernels._src.optimizers.lamb import LambState, lamb
 from jaxopt_kernels._src.optimizers.momentum import MomentumState, momentum
 from jaxopt_kernels._src.optimizers.rmsprop import RMSPropState, rmsprop
@@ -17,13 +20,21 @@ from jaxopt_kernels._src.rows.row_sparse import RowSparse
 from jaxopt_kernels._src.sparse_grad.grad import sparse_value_and_grad
 from jaxopt_kernels._src.transforms.clipping import clip_by_global_norm, global_norm
 from jaxopt_kernels._src.transforms.lazy_rows import lazy_rows
+from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecisionState, mixed_precision
+from jaxopt_kernels._src.transforms.skip_together import SkipTogetherState, skip_together
 
 __all__ = [
+    "AdagradState",
+    "AdamWState",
     "BatchNormStats",
     "LambState",
+    "MixedPrecisionState",
     "MomentumState",
     "RMSPropState",
     "RowSparse",
+    "SkipTogetherState",
+    "adagrad",
+    "adamw",
     "all_finite",
     "batch_norm",
     "batch_norm_init",
@@ -32,9 +43,12 @@ __all__ = [
     "global_norm",
     "lamb",
     "lazy_rows",
+    "load_kernels",
     "master_params",
+    "mixed_precision",
     "momentum",
     "rmsprop",
+    "skip_together",
     "smooth_l1_grad",
     "smooth_l1_loss",
     "sparse_value_and_grad",

@@ -22,7 +22,7 @@ def _report() -> str:
         kernels, auto = f"not available: {reason}", "XLA, since there are no native kernels"
     else:
         kernels = f"loaded, using {library.INSTRUCTION_SETS[library.instruction_set()]}"
-        auto = "the native kernels on one CPU device, and XLA on several"
+        auto = "the native kernels where they apply, and XLA elsewhere"
         if devices[0].platform != "cpu":
             auto = f"XLA, since the default device is a {devices[0].platform.upper()}"
     return "\n".join(

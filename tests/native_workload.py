@@ -9,24 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxopt_kernels as jk
-from jaxopt_kernels._src.backend.dispatch import REQUIRE_NATIVE
 
 # Around the widths of a vector, a tile and a chunk, and the size at which threads join in.
-SIZES = [0, 1, 15, 16, 17, 255, 257, 65535, 65536, 65537, 200_003]
+SIZES = [0, 1, 15, 16, 17, 511, 513, 65535, 65536, 65537, 200_003]
 
 
 def _everything(flat):
     results = []
     leaves = [flat[:n].astype(d) for n in SIZES for d in (jnp.float32, jnp.bfloat16, jnp.float16)]
     grads = [x[::-1] for x in leaves]
-    options = {"weight_decay": 0.1, "skip_nonfinite": True, "backend": REQUIRE_NATIVE}
+    options = {"weight_decay": 0.1, "skip_nonfinite": True, "backend": "native"}
     centered = jk.rmsprop(0.1, centered=True, momentum=0.9, **options)
-    for tx in (jk.momentum(0.1, **options), centered, jk.lamb(0.1, **options)):
+    six_bytes = {"master_weights": False, "state_dtype": jnp.bfloat16, "stochastic_rounding": True}
+    clipped = jk.lamb(0.1, max_grad_norm=1.0, lr_scale=0.5, **options, **six_bytes)
+    for tx in (jk.momentum(0.1, **options), centered, jk.lamb(0.1, **options), clipped):
         results.append(jk.step(tx, grads, tx.init(leaves), leaves))
+    for tx in (jk.adagrad(0.1, **options), jk.adamw(0.1, **options)):
+        results.append(jk.step(tx, grads[-3:], tx.init(leaves[-3:]), leaves[-3:]))
+    results.append(jk.global_norm([flat * 1e30, *leaves], backend="native"))
 
     def normalize(x):
         stats = jk.batch_norm_init(x.shape[1])
-        return jk.batch_norm(x, None, None, stats, training=True, axis=1, backend=REQUIRE_NATIVE)
+        return jk.batch_norm(x, None, None, stats, training=True, axis=1, backend="native")
 
     for x in leaves[-3:]:
         results.append(jax.value_and_grad(jk.smooth_l1_loss)(x, x[::-1], reduction="mean"))

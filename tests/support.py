@@ -11,22 +11,26 @@ import pytest
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._src.backend import library
-from jaxopt_kernels._src.backend.dispatch import REQUIRE_NATIVE
 
 # With this set, missing kernels fail the native tests instead of skipping them.
 HAS_NATIVE = bool(os.environ.get("JAXOPT_KERNELS_REQUIRE_NATIVE")) or (
     library.why_unavailable() is None and jax.default_backend() == "cpu"
 )
 needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="the native kernels do not run here")
-BACKENDS = ["xla", "auto"]
-NATIVE = REQUIRE_NATIVE if HAS_NATIVE else "auto"
-STRICT_BACKENDS = ["xla", NATIVE]
+# "native" raises unless a kernel runs, so a test that passes with it has run one.
+NATIVE = "native" if HAS_NATIVE else "auto"
+BACKENDS = ["xla", NATIVE]
+each_backend = pytest.mark.parametrize("backend", BACKENDS)
+FACTORIES = [jk.momentum, jk.rmsprop, jk.adagrad, jk.adamw, jk.lamb]
+each_factory = pytest.mark.parametrize("factory", FACTORIES)
 
 _RULES = {
     "momentum": (jk.momentum, {}),
     "nesterov": (jk.momentum, {"nesterov": True, "lr_in_momentum": False}),
     "rmsprop": (jk.rmsprop, {}),
     "centered": (jk.rmsprop, {"centered": True, "momentum": 0.9, "eps_in_sqrt": False}),
+    "adagrad": (jk.adagrad, {}),
+    "adamw": (jk.adamw, {}),
     "lamb": (jk.lamb, {}),
 }
 
@@ -39,11 +43,11 @@ def _optimizers(backends):
     }
 
 
-OPTIMIZERS = _optimizers(STRICT_BACKENDS)
+OPTIMIZERS = _optimizers(BACKENDS)
 each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
-# For input that no kernel handles, where requiring one would raise.
-_PUBLIC = _optimizers(BACKENDS)
-each_public_optimizer = pytest.mark.parametrize("make", _PUBLIC.values(), ids=_PUBLIC)
+# For what no kernel runs: vmap, derivatives and complex leaves. There "auto" reaches the XLA form.
+_AUTO = _optimizers(["auto"]) | {"lamb_xla": OPTIMIZERS["lamb_xla"]}
+each_optimizer_on_auto = pytest.mark.parametrize("make", _AUTO.values(), ids=_AUTO)
 
 
 def random_tree(seed, dtype=jnp.float32):
@@ -61,6 +65,13 @@ def densified(tree):
 def update_and_apply(tx, grads, state, params, **extra):
     updates, state = tx.update(grads, state, params, **extra)
     return optax.apply_updates(params, updates), state
+
+
+each_road = pytest.mark.parametrize("step", [jk.step, update_and_apply])
+
+
+def lowered(function, *args):
+    return jax.jit(function).lower(*args).as_text()
 
 
 def run(tx, params, gradients, step=update_and_apply):

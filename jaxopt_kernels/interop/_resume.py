@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_kernels._src.engine.optimizer import LearningRate
-from jaxopt_kernels._src.engine.skipping import all_finite
+from jaxopt_kernels._src.base.types import LearningRate
+from jaxopt_kernels._src.engine.norms import all_finite
 from jaxopt_kernels._src.optimizers.momentum import momentum
 from jaxopt_kernels._src.optimizers.rmsprop import rmsprop
 from jaxopt_kernels._src.rows.row_sparse import is_sparse

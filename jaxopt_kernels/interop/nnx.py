@@ -26,7 +26,7 @@ class BatchNorm(nnx.BatchNorm):
     Args:
         num_features: The number of channels.
         unbiased_running_var: Feed the running variance with var·n/(n - 1), as PyTorch does.
-        backend: "xla", or "auto" for a native CPU kernel where there is one.
+        backend: As in `jk.batch_norm`.
         **kwargs: Those of `nnx.BatchNorm`, `rngs` included.
 
     >>> import jax.numpy as jnp

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jaxopt_kernels._src.engine.optimizer import LearningRate
+from jaxopt_kernels._src.base.types import LearningRate
 from jaxopt_kernels._src.norm.batch_norm import BatchNormStats
 from jaxopt_kernels.interop import _resume
 from jaxopt_kernels.interop._groups import Group, check_name, read_groups, without_gradient

@@ -76,6 +76,14 @@ CASES = {
     "fused momentum": Case(optimizer(jk.momentum, fused=True)),
     "rmsprop": Case(optimizer(jk.rmsprop, centered=True, momentum=0.9), (jk.rmsprop,)),
     "lamb": Case(optimizer(jk.lamb, max_trust_ratio=10.0), (jk.lamb,)),
+    "adamw": Case(optimizer(jk.adamw, max_grad_norm=1.0, lr_scale=0.5), (jk.adamw,)),
+    "adagrad by row": Case(
+        optimizer(jk.adagrad, rowwise_mask=True), (jk.adagrad,), has_kernel=False
+    ),
+    "wrappers": Case(
+        optimizer(jk.adagrad, wrap=lambda tx: jk.skip_together(jk.mixed_precision(tx)), fused=True),
+        (jk.skip_together, jk.mixed_precision),
+    ),
     "lamb by slice": Case(
         optimizer(jk.lamb, per_slice_mask=True, master_weights=False), has_kernel=False
     ),
@@ -87,7 +95,7 @@ CASES = {
         optimizer(jk.lamb, sparse=True, wrap=jk.lazy_rows, fused=True), (jk.lazy_rows,)
     ),
     "narrow state": Case(optimizer(jk.rmsprop, state_dtype=jnp.bfloat16), has_kernel=False),
-    "stochastic rounding": Case(optimizer(jk.lamb, **STOCHASTIC), has_kernel=False),
+    "stochastic rounding": Case(optimizer(jk.lamb, **STOCHASTIC)),
     "lazy stochastic rounding": Case(
         optimizer(jk.momentum, sparse=True, wrap=jk.lazy_rows, fused=True, **STOCHASTIC)
     ),
@@ -133,7 +141,7 @@ def lines_with(pattern, traced, platform):
 
 
 def test_the_cases_cover_every_public_function():
-    public = {getattr(jk, name) for name in jk.__all__}
+    public = {getattr(jk, name) for name in jk.__all__} - {jk.load_kernels}
     covered = {function for case in CASES.values() for function in case.covers}
     assert covered == {member for member in public if not inspect.isclass(member)}
 

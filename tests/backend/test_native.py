@@ -1,6 +1,8 @@
 """What all native kernels share: threads, instruction sets, checks, and when they are chosen."""
 
+import functools
 import os
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +12,11 @@ import jax.numpy as jnp
 import native_workload
 import numpy as np
 import pytest
+from devices import make_mesh
+from jax.experimental import serialize_executable
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import REQUIRE_NATIVE, assert_close, needs_native
+from support import FACTORIES, assert_close, needs_native
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._src.backend import library
@@ -67,59 +71,134 @@ def test_transformed_and_exported_steps_run_on_xla():
         assert_close(step(x), 2.7)
 
 
-def test_requiring_the_kernel_raises_rather_than_fall_back(mesh, monkeypatch):
-    tx = jk.lamb(0.1, backend=REQUIRE_NATIVE)
-    step = lambda params: tx.update(params, tx.init(params), params)  # noqa: E731
-    split = NamedSharding(mesh, P("i"))
-    with pytest.raises(RuntimeError, match="no input is of a kind"):
-        step(jnp.ones(2, jnp.complex64))
-    with pytest.raises(RuntimeError, match="not for one CPU device"):
-        step(jax.device_put(jnp.ones(2), split))
-    with pytest.raises(RuntimeError, match="not for one CPU device"):
-        jax.jit(step, in_shardings=split)(jnp.ones(2))
+def first_step(params, **options):
+    tx = jk.lamb(0.1, backend="native", **options)
+    return jk.step(tx, params, tx.init(params), params)[0]
+
+
+def on_a_split_table(params):
+    tx, table = (
+        jk.lamb(0.1, backend="native"),
+        jax.device_put(params, NamedSharding(make_mesh(i=2), P("i"))),
+    )
+    return jax.jit(lambda p: tx.update({"w": jk.RowSparse([0], [1.0], 2)}, tx.init(p), p))(table)
+
+
+REFUSALS = {
+    "it is complex": lambda p: first_step({"a": p["w"], "w": p["w"] * 1j}),
+    "is by row": functools.partial(first_step, per_slice_mask=True),
+    "under vmap": jax.vmap(first_step),
+    "does not name axes": jax.vmap(functools.partial(first_step, axis_name="i"), axis_name="i"),
+    "being differentiated": jax.jacobian(jax.jit(first_step)),
+    "exported": jax.export.export(jax.jit(first_step)),
+    "no kernel for tpu": lambda p: jax.jit(first_step).trace(p).lower(lowering_platforms=("tpu",)),
+    "name no mesh": lambda p: jax.jit(
+        first_step, in_shardings=NamedSharding(make_mesh(i=2), P("i"))
+    )(p),
+    "is a RowSparse": on_a_split_table,
+}
+
+
+@pytest.mark.parametrize("reason", REFUSALS)
+def test_native_raises_with_the_leaf_and_the_reason_rather_than_fall_back(reason):
+    with pytest.raises(RuntimeError, match=rf"lamb on params\['w'\]: .*{reason}.*backend='auto'"):
+        REFUSALS[reason]({"w": jnp.ones(2)})
+
+
+def test_without_the_library_native_raises_and_auto_runs(monkeypatch):
     monkeypatch.setattr(library, "why_unavailable", lambda: "there is no compiler")
-    with pytest.raises(RuntimeError, match="there is no compiler"):
-        step(jnp.ones(2))
+    for call in (
+        lambda: first_step(jnp.ones(2)),
+        lambda: jk.global_norm(1.0, backend="native"),
+        jk.load_kernels,
+    ):
+        with pytest.raises(RuntimeError, match="there is no compiler"):
+            call()
+    assert jk.global_norm([3.0, 4.0]) == 5
 
 
-def well_formed_calls():
-    """For each kernel: operands, results, options and aliases that it accepts."""
-    x, vector, flag, one = np.ones((4, 2), "f"), np.ones(2, "f"), np.False_, np.ones(1, "f")
+_LOAD = """
+import pickle, sys, jax, jaxopt_kernels as jk
+from jax.experimental.serialize_executable import deserialize_and_load
+jk.load_kernels()
+parts = pickle.load(sys.stdin.buffer)
+print(round(float(deserialize_and_load(*parts, execution_devices=jax.devices()[:1])(2.0)), 3))
+"""
 
-    def optimizer(numbers, slots):
-        written = [x] * (1 + slots)
-        aliases = {2 + i: 1 + i for i in range(len(written))}
-        return [np.zeros(numbers, "f"), flag, *written, x], [one, *written], [1, slots, 0], aliases
 
+def test_a_serialized_executable_runs_in_a_new_process():
+    parts = serialize_executable.serialize(jax.jit(first_step).lower(2.0).compile())
+    assert (
+        float(subprocess.check_output([sys.executable, "-c", _LOAD], input=pickle.dumps(parts)))
+        == 1.8
+    )
+
+
+X, VECTOR, ONE, IDS = (
+    np.ones((4, 2), "f"),
+    np.ones(2, "f"),
+    np.ones(1, "f"),
+    np.arange(4, dtype="i"),
+)
+
+
+def optimizer_call(tx):
+    rule = tx.update.rule
+    written = [X] * (1 + len(rule.slots()))
     return {
-        "jk_momentum": optimizer(7, 1),
-        "jk_rmsprop": optimizer(12, 1),
-        "jk_lamb": optimizer(11, 2),
-        "jk_smooth_l1_sum": ([x, x, one], [one], [], None),
-        "jk_smooth_l1_grad": ([x, x, one, one], [x], [1, 1, 8], None),
-        "jk_channel_moments": ([x], [vector] * 3, [4, 2, 1], None),
-        "jk_channel_cotangent_sums": ([x, x, vector], [vector] * 2, [4, 2, 1], None),
-        "jk_channel_affine": ([x, *[vector] * 3, x, vector], [x], [4, 2, 1], None),
+        "operands": [*written, X],
+        "results": [ONE, *written],
+        "numbers": rule.numbers() | {"lr": 0.1, "weight_decay": 0.0, "skip": 0.0},
+        "options": {"apply": 1, "phase": 0, "scaled": 0, "flags": [0]},
+        "in_place": {i: 1 + i for i in range(len(written))},
     }
 
 
-@pytest.mark.parametrize("name", well_formed_calls())
+def other_call(operands, results, **others):
+    return {"operands": operands, "results": results, **others}
+
+
+_CHANNELS = {"options": {"sizes": [4, 2, 1]}}
+WELL_FORMED = {
+    **{f"jk_{factory.__name__}": optimizer_call(factory(0.1)) for factory in FACTORIES},
+    "jk_smooth_l1_sum": other_call([X, X], [ONE], numbers={"beta": 1}),
+    "jk_smooth_l1_grad": other_call(
+        [X, X], [X], numbers={"beta": 1, "cotangent": 1}, options={"sizes": [1, 1, 8]}
+    ),
+    "jk_channel_moments": other_call([X], [VECTOR] * 3, **_CHANNELS),
+    "jk_channel_cotangent_sums": other_call([X, X, VECTOR], [VECTOR] * 2, **_CHANNELS),
+    "jk_channel_affine": other_call([X, *[VECTOR] * 3, X, VECTOR], [X], **_CHANNELS),
+    "jk_merge_rows": other_call([IDS, X], [IDS, X], options={"num_rows": 4}),
+    "jk_put_rows": other_call([X, IDS, X], [X], in_place={0: 0}),
+}
+
+
+@pytest.mark.parametrize("name", WELL_FORMED)
 def test_a_handler_returns_an_error_for_what_does_not_fit(name):
-    assert library.why_unavailable() is None
-    operands, results, options, aliases = good = well_formed_calls()[name]
-    jax.block_until_ready(library.call(name, *good))
-    *others, last = operands
+    jk.load_kernels()
+    good = WELL_FORMED[name]
+    jax.block_until_ready(library.call(name, **good))
+    *others, last = good["operands"]
     faults = [
-        ([*others, np.ones(3, "f")], results, options, aliases),
-        ([*others, np.int32(last)], results, options, aliases),
-        (others, results, options, aliases),
-        ([*operands, last], results, options, aliases),
-        (operands, [np.ones(3, "f"), *results[1:]], options, aliases),
+        {"operands": [*others, np.ones(3, "f")]},
+        {"operands": [*others, np.int32(last)]},
+        {"operands": others},
+        {"operands": [*others, last, last]},
+        {"results": [*good["results"], ONE]},
     ]
-    if options:
-        faults += [(operands, results, x, aliases) for x in ([], [2**62, 2**62, 1], [1, -1, 1])]
-    if aliases:
-        faults.append((operands, results, options, None))
+    if name != "jk_put_rows":
+        faults.append({"results": [np.ones(3, "f"), *good["results"][1:]]})
+    if "numbers" in good:
+        faults.append({"numbers": {"unknown": 1.0}})
+    if "options" in good:
+        wrong = ([], [2**62, 2**62, 1], [1, -1, 1])
+        faults += [
+            {"options": good["options"] | {key: x}}
+            for key in list(good["options"])[-1:]
+            for x in wrong
+        ]
+    if "in_place" in good:
+        faults.append({"in_place": None})
     for fault in faults:
         with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
-            jax.block_until_ready(library.call(name, *fault))
+            jax.block_until_ready(library.call(name, **good | fault))

@@ -7,14 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from support import each_factory
 
 import jaxopt_kernels as jk
 
 PARAMS = {"layer": {"w": jnp.ones((2, 3)), "b": jnp.ones(3)}}
-each_factory = pytest.mark.parametrize("factory", [jk.momentum, jk.rmsprop, jk.lamb])
 OUT_OF_RANGE = {
     jk.momentum: {"beta": 1, "batch_size": 0, "dampening": 1.1},
     jk.rmsprop: {"decay": 1, "eps": -1e-8, "momentum": 1.5, "initial_scale": -1},
+    jk.adagrad: {"initial_accumulator_value": -1, "eps": -1},
+    jk.adamw: {"b1": 1, "b2": 1, "eps": -1},
     jk.lamb: {"b1": 1, "b2": 1, "eps": -1, "min_trust_ratio": -1, "max_trust_ratio": 0},
 }
 
@@ -183,6 +185,14 @@ def test_smooth_l1_grad_never_broadcasts():
         ({"mask": jnp.ones(5, bool)}, r"mask has shape \(5,\).*rank"),
         ({"mask": jnp.ones((2, 1, 4), bool)}, r"mask has shape \(2, 1, 4\)"),
         ({"stats": None}, "batch_norm_init"),
+        (
+            {"stats": jk.batch_norm_init(3)._asdict()},
+            r'BatchNormStats\(stats\["mean"\], stats\["var"\]\)',
+        ),
+        (
+            {"backend": "native", "mask": jnp.ones((2, 1, 1), bool)},
+            "cannot run batch_norm on x: it has a mask",
+        ),
         ({"stats": (jnp.zeros(3, jnp.bfloat16),) * 2}, "stats.mean must be float32 or float64"),
         ({"update_rate": 1.5}, "update_rate must be between 0 and 1"),
         ({"eps": np.nan}, "eps must be finite"),
@@ -192,7 +202,7 @@ def test_smooth_l1_grad_never_broadcasts():
 )
 def test_batch_norm(options, message):
     good = {"x": jnp.ones((2, 3, 5)), "scale": None, "bias": None, "stats": jk.batch_norm_init(3)}
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         jk.batch_norm(**good | {"training": True, "axis": 1} | options)
 
 
@@ -201,3 +211,64 @@ def test_batch_norm_init():
         jk.batch_norm_init((3, 3))
     with pytest.raises(TypeError, match="dtype must be float32 or float64"):
         jk.batch_norm_init(3, jnp.bfloat16)
+
+
+@each_factory
+@pytest.mark.parametrize("bad", [-1.0, np.nan])
+def test_a_bad_limit_or_scale(factory, bad):
+    with pytest.raises(
+        ValueError, match=r"max_grad_norm must be .* above 0, or inf for no clipping"
+    ):
+        factory(0.1, max_grad_norm=bad)
+    scales = {"layer": {"w": bad, "b": 1}}
+    for given in (scales, lambda _: scales):
+        with pytest.raises(
+            ValueError, match=r"lr_scale\['layer'\]\['w'\] must be finite and at least 0"
+        ):
+            factory(0.1, lr_scale=given).update(PARAMS, factory(0.1).init(PARAMS), PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("scales", "message"),
+    [
+        ({"layer": {"w": 1}}, r"params\['layer'\]\['b'\] has no value in lr_scale.*jax.tree.map"),
+        ({"layer": {"w": 1, "b": None}}, r"params\['layer'\]\['b'\] has no value in lr_scale"),
+        ({"layer": 1, "head": 2}, r"lr_scale\['head'\] has no leaf in params"),
+        ({"layer": np.ones(2)}, r"lr_scale\['layer'\] must be a scalar"),
+        ({"layer": True}, r"lr_scale\['layer'\] must be a number"),
+    ],
+)
+def test_scales_that_do_not_fit(scales, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jk.lamb(0.1, lr_scale=scales).update(PARAMS, jk.lamb(0.1).init(PARAMS), PARAMS)
+
+
+def test_a_scale_function_taken_for_a_schedule():
+    with pytest.raises(TypeError, match="static_args='lr_scale'"):
+        optax.inject_hyperparams(jk.adamw)(0.1, lr_scale=lambda p: 0.5).init(PARAMS)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.uint8])
+@pytest.mark.parametrize("name", ["count", "skipped"])
+def test_a_counter_that_was_cast(dtype, name):
+    tx = jk.lamb(0.1)
+    with pytest.raises(TypeError, match=f"state.{name} is {dtype.dtype}.*int32"):
+        tx.update(PARAMS, tx.init(PARAMS)._replace(**{name: jnp.zeros((), dtype)}), PARAMS)
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jk.mixed_precision, jk.skip_together])
+def test_a_state_restored_as_a_dict(wrap):
+    tx = wrap(jk.lamb(0.1))
+    state = tx.init(PARAMS)
+    name = type(state).__name__
+    with pytest.raises(
+        TypeError, match=rf"tx.init\(params\) as the target.*jk.{name}\(\*\*state\)"
+    ):
+        tx.update(PARAMS, state._asdict(), PARAMS)
+    assert type(tx.update(PARAMS, getattr(jk, name)(**state._asdict()), PARAMS)[1]) is type(state)
+
+
+@pytest.mark.parametrize("wrap", [jk.mixed_precision, jk.skip_together, jk.lazy_rows])
+def test_wrapping_a_factory(wrap):
+    with pytest.raises(TypeError, match="wraps an optax transformation"):
+        wrap(optax.adam)

@@ -9,7 +9,6 @@ import optax
 import pytest
 from native_workload import SIZES
 from support import (
-    REQUIRE_NATIVE,
     assert_close,
     assert_same_bits,
     minus,
@@ -25,12 +24,21 @@ pytestmark = needs_native
 each_half = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 SOME = [i % 3 > 0 for i in range(len(SIZES))]
 DECAY = {"weight_decay": 0.1, "weight_decay_mask": SOME}
+SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16, "stochastic_rounding": True}
 RULES = {
     "momentum": functools.partial(jk.momentum, batch_size=3, dampening=0.25, **DECAY),
     "nesterov": functools.partial(jk.momentum, nesterov=True, lr_in_momentum=False),
     "rmsprop": functools.partial(jk.rmsprop, eps=0.5, initial_scale=1.0, **DECAY),
     "centered": functools.partial(jk.rmsprop, eps=0.5, centered=True, eps_in_sqrt=False),
     "three_slots": functools.partial(jk.rmsprop, eps=0.5, centered=True, momentum=0.5, **DECAY),
+    "adagrad": functools.partial(jk.adagrad, eps=0.5, eps_in_sqrt=False, **DECAY),
+    "adamw": functools.partial(
+        jk.adamw,
+        eps=0.1,
+        max_grad_norm=30.0,
+        lr_scale=[i % 4 / 2 for i in range(len(SIZES))],
+        **DECAY,
+    ),
     "lamb": functools.partial(
         jk.lamb, trust_ratio_mask=SOME[::-1], min_trust_ratio=0.9, max_trust_ratio=1.1, **DECAY
     ),
@@ -45,7 +53,7 @@ def test_agrees_with_xla(x64, rule, dtype, tolerance):
     schedule = optax.linear_schedule(0.5, 0.25, 2)
     expected, expected_state = run(RULES[rule](schedule, backend="xla"), start, grads)
     for step in (jk.step, update_and_apply):
-        params, state = run(RULES[rule](schedule, backend=REQUIRE_NATIVE), start, grads, step)
+        params, state = run(RULES[rule](schedule, backend="native"), start, grads, step)
         assert_close(minus(params, start), minus(expected, start), tolerance)
         for field, value in state._asdict().items():
             bound = 5e-6 if field == "trust_ratio" else tolerance
@@ -65,7 +73,7 @@ def assert_same_numbers(actual, expected):
 @each_half
 @np.errstate(all="ignore")
 def test_every_16_bit_number_is_read_exactly(dtype):
-    tx, zeros = jk.momentum(1.0, 0.0, backend=REQUIRE_NATIVE), jnp.zeros(2**16)
+    tx, zeros = jk.momentum(1.0, 0.0, backend="native"), jnp.zeros(2**16)
     assert_same_numbers(-run(tx, zeros, [every_number(dtype)], jk.step)[0], every_number(dtype))
 
 
@@ -77,7 +85,7 @@ def test_masters_round_to_nearest_even_at_every_boundary(dtype):
     ties = np.float32((beyond[:-1] + beyond[1:]) / 2)
     goals = np.concatenate([np.nextafter(ties, np.float32(way)) for way in (ties, -np.inf, np.inf)])
     goals = np.append(goals[~(abs(goals) < 2e-38)], np.float32([np.inf, -np.inf, 3e38, 1e-30]))
-    tx = jk.momentum(1.0, 0.0, backend=REQUIRE_NATIVE)
+    tx = jk.momentum(1.0, 0.0, backend="native")
     params, state = run(tx, jnp.zeros(len(goals), dtype), [-goals], jk.step)
     assert_same_numbers(state.master, goals)
     assert_same_numbers(params, goals.astype(dtype))
@@ -89,7 +97,7 @@ def test_16_bit_steps_have_xla_s_bits_where_the_arithmetic_is_exact(dtype, maste
     rng = np.random.default_rng(0)
     start, grads = ([jnp.asarray(rng.normal(size=n), dtype) for n in SIZES] for _ in range(2))
     make = functools.partial(jk.momentum, 0.25, 0.5, master_weights=master_weights)
-    native = run(make(backend=REQUIRE_NATIVE), start, [grads] * 2, jk.step)
+    native = run(make(backend="native"), start, [grads] * 2, jk.step)
     tx = make(backend="xla")
     params, state = start, tx.init(start)
     for _ in range(2):  # Eagerly, since under jit XLA may skip a rounding.
@@ -108,7 +116,7 @@ def test_an_edit_anywhere_replaces_only_its_own_master(dtype, make):
         state = tx.init(params)._replace(master=jnp.full(params.shape, 1 + 2**-12))
         return jax.jit(functools.partial(jk.step, tx))(params, state, edited)[1].master
 
-    assert_close(stepped(REQUIRE_NATIVE), stepped("xla"), 2e-7)
+    assert_close(stepped("native"), stepped("xla"), 2e-7)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64])
@@ -124,13 +132,16 @@ def test_the_finite_check_finds_one_bad_element_anywhere(x64, dtype):
             assert not check([*good[:i], bad, *good[i + 1 :]])
 
 
-@pytest.mark.parametrize("make", [jk.momentum, jk.rmsprop, jk.lamb])
-def test_a_donated_step_is_one_call_and_copies_no_leaf(make):
-    tx = make(0.1, weight_decay=0.1, skip_nonfinite=True)
+@pytest.mark.parametrize("make", [jk.momentum, jk.rmsprop, jk.adamw, jk.lamb])
+@pytest.mark.parametrize(
+    "options", [{}, {"max_grad_norm": 1.0, "lr_scale": [0, 1, 2], **SIX_BYTES}]
+)
+def test_a_donated_step_is_one_call_and_copies_no_leaf(make, options):
+    tx = make(0.1, weight_decay=0.1, skip_nonfinite=True, **options)
     params = [jnp.ones(1001, dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16)]
     step = jax.jit(lambda p, s, g: jk.step(tx, g, s, p), donate_argnums=(0, 1))
     lines = step.lower(params, tx.init(params), params).compile().as_text().splitlines()
-    assert sum("custom-call(" in line for line in lines) == 2  # With the finite check.
+    assert sum("custom-call(" in line for line in lines) == 2  # With the finite check, or the norm.
     assert not [x for x in lines if "[1001]" in x and (" copy(" in x or " fusion(" in x)]
 
 
@@ -140,7 +151,7 @@ def test_one_array_may_be_both_parameter_and_gradient(make):
         tx, x = make(0.1, weight_decay=0.1, backend=backend), jnp.linspace(1, 2, 40_000)
         return jax.jit(lambda x: jk.step(tx, [x, x], tx.init([x, x]), [x, x]), donate_argnums=0)(x)
 
-    assert_close(stepped(REQUIRE_NATIVE), stepped("xla"))
+    assert_close(stepped("native"), stepped("xla"))
 
 
 @pytest.mark.parametrize("shape", [(70_001,), (9000, 17), (5, 20_000), (300, 2, 3), (4, 0)])
@@ -159,7 +170,7 @@ def test_sparse_steps_agree_with_xla(x64, shape, dtype, wrap):
     ]
     native, xla = (
         run(wrap(jk.lamb(0.1, weight_decay=0.1, backend=backend)), [table] * 3, grads, jk.step)
-        for backend in (REQUIRE_NATIVE, "xla")
+        for backend in ("native", "xla")
     )
     assert_close(native, xla)
 
@@ -167,7 +178,7 @@ def test_sparse_steps_agree_with_xla(x64, shape, dtype, wrap):
 def test_merge_sorts_by_every_digit():
     rows = 2**31 - 2
     ids = jnp.array([2**30, 2**22, rows, 2**11, 1, 2**30, rows - 1])
-    distinct, sums = row_ops.merge(ids, jnp.arange(7.0), rows, REQUIRE_NATIVE)
+    distinct, sums = row_ops.merge(ids, jnp.arange(7.0), rows, "native")
     assert distinct.tolist() == [1, 2**11, 2**22, 2**30, rows - 1, rows, rows]
     assert sums.tolist() == [4, 3, 1, 5, 6, 0, 0]
 
@@ -178,3 +189,52 @@ def test_lazy_rows_follows_the_back_end_of_its_optimizer():
         tx = jk.lazy_rows(inner)
         text = jax.jit(jk.step, static_argnums=0).lower(tx, grad, tx.init(table), table).as_text()
         assert [f"jk_{name}_rows" in text for name in ("merge", "take", "put")] == [native] * 3
+
+
+@each_half
+@pytest.mark.parametrize("grad_dtype", [None, jnp.float32])
+def test_stochastic_rounding_has_xla_s_bits_where_the_arithmetic_is_exact(dtype, grad_dtype):
+    rng = np.random.default_rng(0)
+    start = [jnp.asarray(rng.normal(size=n), dtype) for n in (17, 513, 65537)]
+    grads = [(x[::-1] * 2.0**-12).astype(grad_dtype or dtype) for x in start]
+    make = functools.partial(jk.momentum, 0.25, 0.5, seed=3, **SIX_BYTES | {"state_dtype": dtype})
+    expected = run(make(backend="xla"), start, [grads, start], jk.step)
+    for step in (jk.step, update_and_apply):
+        assert_same_bits(run(make(backend="native"), start, [grads, start], step), expected)
+
+
+@pytest.mark.parametrize("rule", ["three_slots", "adamw", "lamb"])
+def test_six_byte_steps_round_as_xla_s_do(rule):
+    rng, sizes = np.random.default_rng(0), [0, 1, 31, 33, 513, 70_001, 5, 5, 5, 5, 5]
+    start, *grads = ([jnp.bfloat16(rng.normal(size=n)) for n in sizes] for _ in range(3))
+
+    def stored(backend, step):
+        params, state = run(RULES[rule](0.1, backend=backend, **SIX_BYTES), start, grads, step)
+        return np.float32(np.concatenate(params + state.mu + state.nu))
+
+    expected = stored("xla", jk.step)
+    for step in (jk.step, update_and_apply):
+        # The float32 results differ in their last bits, which now and then tips a rounding.
+        actual = stored("native", step)
+        assert np.mean(actual != expected) < 1e-3
+        assert_close(actual, expected, 2**-7)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype", "tolerance"),
+    [("float32", "float16", 2**-10), ("float32", "float64", 5e-6), ("float64", "float32", 2e-7)],
+)
+def test_state_in_any_dtype_agrees_with_xla(x64, dtype, state_dtype, tolerance):
+    start, grads = np.random.default_rng(0).normal(size=(2, 70_001)).astype(dtype)
+    make = functools.partial(jk.lamb, 0.1, weight_decay=0.1, state_dtype=state_dtype)
+    expected, expected_state = run(make(backend="xla"), start, [grads])
+    for step in (jk.step, update_and_apply):
+        params, state = run(make(backend="native"), start, [grads], step)
+        assert_close(minus(params, start), minus(expected, start), 2e-5)
+        assert_close(state, expected_state, tolerance)
+
+
+def test_leaves_beyond_one_call_keep_their_order():
+    params = [np.full(2, i + 1.0, "f") for i in range(70)] + [np.full(2, 71.0, "F")]
+    _, state = run(jk.lamb(0.1, eps=0), params[::-1], [[np.ones(2, "f")] * 71], jk.step)
+    assert_close(state.trust_ratio, np.arange(71.0, 0, -1))

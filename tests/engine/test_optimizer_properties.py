@@ -14,7 +14,8 @@ from support import (
     assert_close,
     assert_same_bits,
     each_optimizer,
-    each_public_optimizer,
+    each_optimizer_on_auto,
+    each_road,
     minus,
     random_tree,
     run,
@@ -88,26 +89,27 @@ def test_eager_steps_compile_nothing_new(make, caplog):
     assert not [r for r in caplog.records if "Compiling" in r.getMessage()]
 
 
-def scanned(tx, params):
+def scanned(tx, params, road=update_and_apply):
     def step(carry, grads):
-        return update_and_apply(tx, grads, carry[1], carry[0]), None
+        return road(tx, grads, carry[1], carry[0]), None
 
     return jax.lax.scan(step, (params, tx.init(params)), stack(GRADS))[0][0]
 
 
 @each_optimizer
-def test_scan(make):
-    assert_same_move(scanned(make(0.1), PARAMS), run(make(0.1), PARAMS, GRADS)[0])
+@each_road
+def test_scan(make, step):
+    assert_same_move(scanned(make(0.1), PARAMS, step), run(make(0.1), PARAMS, GRADS)[0])
 
 
-@each_optimizer
+@each_optimizer_on_auto
 def test_vmap_over_models(make):
     models, tx = [PARAMS, random_tree(9)], make(0.1)
     together = jax.jit(jax.vmap(functools.partial(scanned, tx)))(stack(models))
     assert_close(together, stack([run(tx, model, GRADS)[0] for model in models]))
 
 
-@each_optimizer
+@each_optimizer_on_auto
 def test_vmap_over_learning_rates(make):
     rates = [0.1, 0.03]
     together = jax.jit(jax.vmap(lambda lr: scanned(make(lr), PARAMS)))(jnp.array(rates))
@@ -122,7 +124,7 @@ def loss_after_steps(make, lr, params, grads):
     return sum(jnp.sum(jnp.sin(leaf)) for leaf in jax.tree.leaves(params))
 
 
-@each_optimizer
+@each_optimizer_on_auto
 def test_derivatives_through_steps_match_finite_differences(make, x64):
     loss = jax.jit(functools.partial(loss_after_steps, make))
     at = (jnp.asarray(0.1), *jax.tree.map(jnp.float64, (PARAMS, GRADS[:2])))
@@ -133,7 +135,7 @@ def test_derivatives_through_steps_match_finite_differences(make, x64):
     assert_close(jax.jvp(loss, at, way)[1], (ahead - behind) / 2e-6, 1e-6)
 
 
-@each_optimizer
+@each_optimizer_on_auto
 @pytest.mark.parametrize("size", [0.0, 1.0], ids=["zero_params", "params"])
 def test_derivatives_are_finite_at_a_zero_gradient(make, size):
     loss = functools.partial(loss_after_steps, functools.partial(make, weight_decay=0.0))
@@ -205,15 +207,18 @@ def test_mixed_tree_steps_as_its_leaves_do_alone(make, x64):
         w = random_tree(seed)["w"]
         leaves = {name: w.astype(name) for name in ("float16", "bfloat16", "float32", "float64")}
         odd = {"scalar": w[0, 0], "empty": w[:0], "none": None, "nested": (w[0], [])}
-        return leaves | odd | {"complex": w + 1j * w[::-1]}
+        has_kernel = make.keywords["backend"] == "native"
+        return leaves | odd | ({} if has_kernel else {"complex": w + 1j * w[::-1]})
 
     start, grads = tree(0), [tree(1), tree(2)]
-    params, state = run(make(np.float64(0.1)), start, grads)
-    chex.assert_trees_all_equal_shapes_and_dtypes(params, start)
-    chex.assert_trees_all_equal_shapes_and_dtypes(state, make(0.1).init(start))
-    for name in start:
-        alone, _ = run(make(0.1, backend="xla"), start[name], [g[name] for g in grads], jk.step)
-        assert_close(params[name], alone, 1e-12 if name == "float64" else 2e-6)
+    xla = make(0.1, backend="xla")
+    alone = {name: run(xla, start[name], [g[name] for g in grads], jk.step)[0] for name in start}
+    for step in (jk.step, update_and_apply):
+        params, state = run(make(np.float64(0.1)), start, grads, step)
+        chex.assert_trees_all_equal_shapes_and_dtypes(params, start)
+        chex.assert_trees_all_equal_shapes_and_dtypes(state, make(0.1).init(start))
+        for name in start:
+            assert_close(params[name], alone[name], 1e-12 if name == "float64" else 2e-6)
 
 
 @each_optimizer
@@ -236,11 +241,12 @@ def test_strict_dtype_promotion(make):
     assert_same_bits(strict, run(tx, params, GRADS, jk.step))
 
 
-@each_public_optimizer
+@each_optimizer_on_auto
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64])
 def test_converges_on_a_parabola(make, dtype):
     goal = jnp.array([1, -1, 2], dtype) * (1 + 1j if dtype == jnp.complex64 else 1)
-    tx = optax.inject_hyperparams(make)(optax.cosine_decay_schedule(0.05, 500), weight_decay=0.0)
+    rate = 1.0 if make.func is jk.adagrad else 0.05  # Its steps shrink by themselves.
+    tx = optax.inject_hyperparams(make)(optax.cosine_decay_schedule(rate, 500), weight_decay=0.0)
 
     def step(_, carry):
         grads = jax.grad(lambda p: jnp.sum(jnp.abs(p - goal) ** 2))(carry[0])

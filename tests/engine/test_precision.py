@@ -8,7 +8,9 @@ import pytest
 from support import (
     assert_close,
     assert_same_bits,
-    each_public_optimizer,
+    each_backend,
+    each_optimizer,
+    each_road,
     random_tree,
     run,
     update_and_apply,
@@ -17,7 +19,6 @@ from support import (
 import jaxopt_kernels as jk
 
 each_half = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-each_road = pytest.mark.parametrize("step", [jk.step, update_and_apply])
 
 
 def cast(tree, dtype):
@@ -41,7 +42,7 @@ def test_float16_rmsprop_neither_underflows_nor_overflows(grad, expected):
     assert run(jk.rmsprop(0.1, eps=1e-8), jnp.float16(1), [jnp.float16(grad)])[0] == expected
 
 
-@each_public_optimizer
+@each_optimizer
 @each_half
 def test_the_master_follows_the_float32_run_and_the_param_is_its_cast(make, dtype):
     start, tx = random_tree(0, dtype), make(0.01)
@@ -68,7 +69,7 @@ def test_the_update_is_the_difference_of_casts(dtype):
     assert_same_bits(updates, expected)
 
 
-@each_public_optimizer
+@each_optimizer
 def test_without_masters_updates_have_the_params_dtype(make):
     tx, params = make(0.1, master_weights=False), random_tree(0, jnp.bfloat16)
     updates, state = tx.update(random_tree(1), tx.init(params), params)
@@ -108,3 +109,14 @@ def test_derivatives_pass_through_the_master(step):
         return step(tx, 3.0, tx.init(params), params)[0].astype(jnp.float32)
 
     assert jax.grad(moved)(1e-4) == -3
+
+
+@each_backend
+@pytest.mark.parametrize("dtypes", [(jnp.float32, jnp.bfloat16), (jnp.bfloat16, jnp.float32)])
+def test_casting_the_params_in_mid_run_keeps_the_moments(backend, dtypes):
+    tx = jk.momentum(0.25, 0.5, backend=backend)
+    params, state = run(tx, jnp.ones((), dtypes[0]), [1.0])
+    params = params.astype(dtypes[1])
+    with pytest.raises(ValueError, match=r"state._replace\(master=tx.init\(params\).master\)"):
+        jk.step(tx, 1.0, state, params)
+    assert jk.step(tx, 1.0, state._replace(master=tx.init(params).master), params)[0] == 0.375

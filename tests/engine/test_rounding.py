@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_close, assert_same_bits, minus, random_tree, run, update_and_apply
+from support import (
+    assert_close,
+    assert_same_bits,
+    each_backend,
+    minus,
+    random_tree,
+    run,
+    update_and_apply,
+)
 
 import jaxopt_kernels as jk
 
@@ -15,7 +23,7 @@ N = 2**16
 STOCHASTIC = {"master_weights": False, "stochastic_rounding": True}
 SMALL = {**STOCHASTIC, "state_dtype": jnp.bfloat16}
 CENTERED = functools.partial(jk.rmsprop, centered=True, momentum=0.9)
-each_factory = pytest.mark.parametrize("make", [jk.momentum, CENTERED, jk.lamb])
+each_factory = pytest.mark.parametrize("make", [jk.momentum, CENTERED, jk.adamw, jk.lamb])
 
 
 def rounded(value, dtype, step=jk.step, **options):
@@ -33,8 +41,9 @@ def rounded(value, dtype, step=jk.step, **options):
         (jnp.float16, -(2**-14 - 2**-24), -(2**-14)),
     ],
 )
-def test_a_quarter_of_the_way_goes_up_a_quarter_of_the_time(dtype, low, high):
-    values = rounded(low + (high - low) / 4, dtype)
+@each_backend
+def test_a_quarter_of_the_way_goes_up_a_quarter_of_the_time(dtype, low, high, backend):
+    values = rounded(low + (high - low) / 4, dtype, backend=backend)
     assert set(values) == {low, high}
     assert abs(np.mean(values == high) - 0.25) < 4 * np.sqrt(0.25 * 0.75 / N)
     np.testing.assert_array_equal(rounded(low + (high - low) / 4, dtype, update_and_apply), values)
@@ -42,10 +51,13 @@ def test_a_quarter_of_the_way_goes_up_a_quarter_of_the_time(dtype, low, high):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @np.errstate(invalid="ignore")
-def test_what_16_bits_can_hold_stays(dtype):
+@each_backend
+def test_what_16_bits_can_hold_stays(dtype, backend):
     every = np.arange(N, dtype=np.uint16).view(dtype)
     numbers = every[~(abs(np.float32(every)) < 2e-38)]  # XLA flushes float32's subnormals.
-    params = run(jk.momentum(1.0, **STOCHASTIC), numbers, [np.zeros(len(numbers))], jk.step)[0]
+    params = run(
+        jk.momentum(1.0, backend=backend, **STOCHASTIC), numbers, [np.zeros(len(numbers))], jk.step
+    )[0]
     np.testing.assert_array_equal(np.float32(params), np.float32(numbers))
 
 
@@ -102,8 +114,12 @@ def test_narrow_state_is_rounded_after_the_step_has_used_it(make):
 
 @each_factory
 @pytest.mark.parametrize("step", [jk.step, update_and_apply])
-def test_a_skipped_step_changes_neither_bits_nor_later_noise(make, step):
-    tx, start = make(0.1, skip_nonfinite=True, **SMALL), random_tree(0, jnp.bfloat16)
+@each_backend
+def test_a_skipped_step_changes_neither_bits_nor_later_noise(make, step, backend):
+    tx, start = (
+        make(0.1, skip_nonfinite=True, backend=backend, **SMALL),
+        random_tree(0, jnp.bfloat16),
+    )
     good, bad = random_tree(1), optax.tree.scale(jnp.nan, random_tree(1))
     params, state = run(tx, start, [good, bad, good], step)
     assert state.skipped == 1
@@ -159,3 +175,14 @@ def test_bad_options(name, value):
 def test_state_of_another_dtype_is_refused():
     with pytest.raises(ValueError, match="same state_dtype"):
         jk.step(jk.lamb(0.1, state_dtype=jnp.bfloat16), 1.0, jk.lamb(0.1).init(1.0), 1.0)
+
+
+@each_backend
+def test_the_noise_is_that_of_the_first_release(backend):
+    tx, zeros = (
+        jk.momentum(1.0, 0.0, seed=7, backend=backend, **SMALL),
+        {"w": jnp.zeros((2, 8), jnp.bfloat16)},
+    )
+    params, state = run(tx, zeros, [{"w": jnp.full((2, 8), -1 - 2**-8)}], jk.step)
+    went_up = [np.packbits(np.asarray(x["w"]) > 1).tolist() for x in (params, state.trace)]
+    assert went_up == [[127, 10], [80, 146]]

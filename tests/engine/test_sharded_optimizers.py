@@ -11,7 +11,15 @@ from absl.testing import parameterized
 from devices import collectives, exchanged, make_mesh, sharded
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import BACKENDS, assert_close, assert_same_bits, minus, run, update_and_apply
+from support import (
+    BACKENDS,
+    assert_close,
+    assert_same_bits,
+    each_backend,
+    minus,
+    run,
+    update_and_apply,
+)
 
 import jaxopt_kernels as jk
 
@@ -99,10 +107,16 @@ class VariantsTest(chex.TestCase):
 @each_rule
 @each_kind
 @pytest.mark.parametrize("step", [jk.step, update_and_apply])
-def test_jit_gathers_nothing(make, kind, step):
-    tx, params = make(), placed(grid_tree(0), make_mesh(kind, a=2, b=2))
-    lowered = jax.jit(functools.partial(step, tx)).lower(params, tx.init(params), params)
-    assert_only_numbers_are_exchanged(lowered.compile())
+@each_backend
+def test_jit_gathers_nothing(make, kind, step, backend):
+    tx, params = make(backend=backend), placed(grid_tree(0), make_mesh(kind, a=2, b=2))
+    state = tx.init(params)
+    compiled = jax.jit(functools.partial(step, tx)).lower(params, state, params).compile()
+    assert_only_numbers_are_exchanged(compiled)
+    mesh = params["both"].sharding.mesh
+    for grads in GRID_GRADS:
+        params, state = compiled(placed(grads, mesh), state, params)
+    assert_as_on_one_device(make, *jax.device_get((params, state)))
 
 
 @pytest.mark.parametrize(
@@ -131,10 +145,11 @@ def all_steps(tx, params, gradients):
 
 
 @each_rule
-def test_shard_map(make):
+@each_backend
+def test_shard_map(make, backend):
     shapes = jax.eval_shape(make().init, grid_tree(0))
     specs = type(shapes)(*(GRID_SPECS if isinstance(x, dict) else P() for x in shapes))
-    steps = functools.partial(all_steps, make(axis_name=("a", "b")))
+    steps = functools.partial(all_steps, make(axis_name=("a", "b"), backend=backend))
     mapped = sharded(
         steps, make_mesh(a=2, b=2), (GRID_SPECS, [GRID_SPECS] * 3), (GRID_SPECS, specs)
     )
@@ -144,8 +159,9 @@ def test_shard_map(make):
 
 
 @each_rule
-def test_pmap_over_shards(make):
-    steps = functools.partial(all_steps, make(axis_name="i"))
+@each_backend
+def test_pmap_over_shards(make, backend):
+    steps = functools.partial(all_steps, make(axis_name="i", backend=backend))
     mapped = jax.pmap(steps, "i", devices=jax.devices("cpu")[:4])
     shards = jax.tree.map(lambda x: x.reshape(4, 2, 64), (grid_tree(0), GRID_GRADS))
     assert {kind for kind, _ in collectives(mapped.lower(*shards).compile())} == {"all-reduce"}
@@ -156,12 +172,15 @@ def test_pmap_over_shards(make):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
-def test_stochastic_rounding_has_one_device_s_noise_on_shards_and_replicas(kind):
+@each_backend
+def test_stochastic_rounding_has_one_device_s_noise_on_shards_and_replicas(kind, backend):
     options = {"master_weights": False, "stochastic_rounding": True, "state_dtype": jnp.bfloat16}
     params = dict.fromkeys(SPECS, jnp.ones((8, 64), jnp.bfloat16))
 
     def step(params, axis_name=None):
-        return first_step(jk.momentum(2**-9, axis_name=axis_name, **options), params, params)[0]
+        return first_step(
+            jk.momentum(2**-9, axis_name=axis_name, backend=backend, **options), params, params
+        )[0]
 
     if kind == "Manual":
         result = sharded(lambda p: step(p, "i"), make_mesh(i=4), (SPECS,), SPECS)(params)
@@ -175,10 +194,11 @@ def test_stochastic_rounding_has_one_device_s_noise_on_shards_and_replicas(kind)
 
 
 @each_kind
-def test_norms_clipping_and_the_finite_check_under_jit(kind):
+@each_backend
+def test_norms_clipping_and_the_finite_check_under_jit(kind, backend):
     def results(grads):
-        clipped = jk.clip_by_global_norm(1.0).update(grads, ())[0]
-        return jk.global_norm(grads), jk.all_finite(grads), clipped
+        clipped = jk.clip_by_global_norm(1.0, backend=backend).update(grads, ())[0]
+        return jk.global_norm(grads, backend=backend), jk.all_finite(grads), clipped
 
     grads = placed(grid_tree(1), make_mesh(kind, a=2, b=2))
     compiled = jax.jit(results).lower(grads).compile()

@@ -8,6 +8,8 @@ from support import (
     assert_close,
     assert_same_bits,
     each_optimizer,
+    each_optimizer_on_auto,
+    each_road,
     random_tree,
     run,
     update_and_apply,
@@ -39,10 +41,11 @@ def test_a_skipped_step_keeps_every_bit(make, by_flag):
 
 
 @each_optimizer
-def test_skips_leave_no_trace_in_the_run_or_its_schedule(make):
+@each_road
+def test_skips_leave_no_trace_in_the_run_or_its_schedule(make, step):
     tx = make(optax.linear_schedule(0.1, 0.0, 4), skip_nonfinite=True)
-    params, state = run(tx, PARAMS, [BAD, GOOD, *[BAD] * 200, GOOD])
-    expected, expected_state = run(tx, PARAMS, [GOOD, GOOD])
+    params, state = run(tx, PARAMS, [BAD, GOOD, *[BAD] * 200, GOOD], step)
+    expected, expected_state = run(tx, PARAMS, [GOOD, GOOD], step)
     assert_same_bits(
         (params, without_counters(state)), (expected, without_counters(expected_state))
     )
@@ -53,7 +56,7 @@ def test_a_skip_is_not_a_zero_gradient():
     assert_close(run(jk.momentum(0.1, skip_nonfinite=True), 0.0, [1.0, np.nan, 1.0])[0], -0.29)
 
 
-@each_optimizer
+@each_optimizer_on_auto
 def test_each_vmapped_model_skips_alone(make):
     tx = make(0.1)
 
@@ -71,7 +74,7 @@ def test_a_skipped_16_bit_update_is_negative_zero():
     assert_same_bits(updates, [-(0 * p) for p in params])
 
 
-@each_optimizer
+@each_optimizer_on_auto
 def test_derivatives_through_a_skipped_step_are_finite(make):
     def loss(lr, params):
         tx = make(lr, skip_nonfinite=True)

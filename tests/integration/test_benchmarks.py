@@ -18,6 +18,8 @@ def source_tree(monkeypatch):
         (2, "the fastest peer", "2x the fastest peer: **missed** (1.50x)"),
         (1 / 1.15, "the floor", "within 1.15x of the floor: **missed** (1.25x)"),
         (1 / 1.5, "the floor", "within 1.5x of the floor: met (1.25x)"),
+        (8, "s", "at most 8 s: met (2.0 s)"),
+        (1e6, "temporary bytes", "temporaries under 1 MB: **missed** (1.50 MB)"),
         (1, "absent", "1x absent: not measured"),
     ],
 )
@@ -25,7 +27,7 @@ def test_verdict(speed, against, expected):
     from benchmarks.targets import verdict
 
     seconds = {"flax": 6.0, "PyTorch": 3.0, "jk": 2.0, "jk, other": 1.0, "the floor": 1.6}
-    assert verdict((speed, against), "jk", seconds) == expected
+    assert verdict((speed, against), "jk", seconds, 1_500_000) == expected
 
 
 def test_publishing_replaces_only_its_own_section(tmp_path):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import BACKENDS, STRICT_BACKENDS, assert_close, update_and_apply
+from support import BACKENDS, assert_close, each_road
 
 import jaxopt_kernels as jk
 
@@ -91,13 +91,13 @@ def lamb_for(case, backend):
     )
 
 
-def replay(case, tx, recorded_state):
+def replay(case, tx, recorded_state, road):
     """Compares every step. `recorded_state` gives one leaf's state under the recorded names."""
     a = case.arrays
     start = {key: a["param0" + key] for key in ("", "_excluded") if "param0" + key in a}
     start[""] = a.get("master0", start[""])
     params, state = start, tx.init(start)
-    step = jax.jit(lambda *args, **extra: update_and_apply(tx, *args, **extra))
+    step = jax.jit(lambda *args, **extra: road(tx, *args, **extra))
     history = []
     for t in range(len(a["lr"])):
         if "ids" in a:
@@ -141,26 +141,52 @@ def lamb_state(state, key):
 
 @cases("momentum")
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_momentum(case, backend):
-    replay(case, momentum_for(case, backend), momentum_state)
+@each_road
+def test_momentum(case, backend, step):
+    replay(case, momentum_for(case, backend), momentum_state, step)
 
 
 @cases("rmsprop")
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_rmsprop(case, backend):
-    replay(case, rmsprop_for(case, backend), rmsprop_state(case))
+@each_road
+def test_rmsprop(case, backend, step):
+    replay(case, rmsprop_for(case, backend), rmsprop_state(case), step)
 
 
 @cases("lamb")
-@pytest.mark.parametrize("backend", STRICT_BACKENDS)
-def test_lamb(case, backend):
-    replay(case, lamb_for(case, backend), lamb_state)
+@pytest.mark.parametrize("backend", BACKENDS)
+@each_road
+def test_lamb(case, backend, step):
+    replay(case, lamb_for(case, backend), lamb_state, step)
+
+
+@cases("adamw")
+@pytest.mark.parametrize("backend", BACKENDS)
+@each_road
+def test_adamw(case, backend, step):
+    options = {"weight_decay": case.get("weight_decay"), "backend": backend}
+    replay(
+        case,
+        jk.adamw(case.schedule, *case.get("betas"), case.get("eps"), **options),
+        lamb_state,
+        step,
+    )
+
+
+@cases("adagrad")
+@pytest.mark.parametrize("backend", BACKENDS)
+@each_road
+def test_adagrad(case, backend, step):
+    numbers = case.get("initial_accumulator_value"), case.get("eps")
+    tx = jk.adagrad(case.schedule, *numbers, eps_in_sqrt=False, backend=backend)
+    replay(case, tx, lambda state, key: {"sum_square": state.sum_of_squares[key]}, step)
 
 
 @cases("adam")
-def test_lazy_adam(case):
+@each_road
+def test_lazy_adam(case, step):
     tx = optax.adam(case.schedule, case.get("beta1"), case.get("beta2"), case.get("epsilon"))
-    replay(case, jk.lazy_rows(tx), lambda state, key: lamb_state(state[0], key))
+    replay(case, jk.lazy_rows(tx), lambda state, key: lamb_state(state[0], key), step)
 
 
 @cases("smooth_l1")
@@ -191,12 +217,14 @@ def test_batch_norm(case, backend):
         "eps": eps,
         "update_rate": momentum if weights_the_batch else 1 - momentum,
         "unbiased_running_var": case.framework in ("torch", "mindspore"),
-        "backend": backend,
     }
 
     def outputs(x, dy, stats, training):
+        # No kernel takes float64, or differentiates inference.
+        chosen = backend if backend == "xla" or (training and case.dtype != "float64") else "auto"
+
         def normalize(*args):
-            return jk.batch_norm(*args, stats, training=training, **options)
+            return jk.batch_norm(*args, stats, training=training, backend=chosen, **options)
 
         y, pull_back, stats = jax.vjp(normalize, x, a["scale"], a["bias"], has_aux=True)
         return stats, {"y": y, **dict(zip(("dx", "dscale", "dbias"), pull_back(dy), strict=True))}

@@ -1,23 +1,21 @@
-"""Checkpoints in state format 1 must keep loading, and must keep their meaning."""
+"""Checkpoints must keep loading, and must keep their meaning."""
 
 import pickle
 
 import jax
 import pytest
 from flax import serialization
-from saved.write import CASES, FOLDER
-from support import BACKENDS, assert_close, assert_same_bits, minus
+from saved.write import CASES, FILES, FOLDER
+from support import assert_close, assert_same_bits, minus
 
 import jaxopt_kernels as jk
 
 OTHER_WRITERS = FOLDER.with_name("format_1_other")
-each_file = pytest.mark.parametrize(
-    "name", sorted({*CASES, *(path.stem for path in FOLDER.glob("*.msgpack"))})
-)
+each_file = pytest.mark.parametrize("name", sorted({*CASES, *FILES}))
 
 
 def read(name):
-    return serialization.msgpack_restore((FOLDER / f"{name}.msgpack").read_bytes())
+    return serialization.msgpack_restore(FILES[name].read_bytes())
 
 
 @each_file
@@ -31,7 +29,7 @@ def test_it_has_the_fields_shapes_and_dtypes_of_a_new_state(name):
     assert tuple(saved["state"]) == new["state"]._fields  # Some checkpoints go by position.
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["xla", "auto"])
 @each_file
 def test_it_loads_whole_and_steps_as_it_did(name, backend):
     case, saved = CASES[name], read(name)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import REQUIRE_NATIVE, assert_close, needs_native
+from support import assert_close, needs_native
 
 import jaxopt_kernels as jk
 
@@ -40,7 +40,7 @@ def inputs(shape, dtype=jnp.float32, mean=0.0):
 )
 def test_batch_norm_against_float64(x64, shape, dtype, mean, tolerance):
     args = inputs(shape, dtype, mean)
-    y, stats, (dx, *d_vectors) = jax.jit(both_ways, static_argnums=0)(REQUIRE_NATIVE, *args)
+    y, stats, (dx, *d_vectors) = jax.jit(both_ways, static_argnums=0)("native", *args)
     dy, x, scale, bias = map(np.float64, args)
     average = functools.partial(np.mean, axis=(0, 2), keepdims=True)
     deviation = np.sqrt(x.var((0, 2), keepdims=True) + 1e-5)
@@ -50,14 +50,14 @@ def test_batch_norm_against_float64(x64, shape, dtype, mean, tolerance):
     assert_close((y, dx), (unit * scale[:, None] + bias[:, None], exact_dx), tolerance)
     assert_close(d_vectors, [(dy * unit).sum((0, 2)), dy.sum((0, 2))], 2e-6)
     assert_close(list(stats), [x.mean((0, 2)), x.var((0, 2))], 2e-7)
-    frozen = (normalize(b, *args[1:], training=False)[0] for b in (REQUIRE_NATIVE, "xla"))
+    frozen = (normalize(b, *args[1:], training=False)[0] for b in ("native", "xla"))
     assert_close(*frozen, 2 * tolerance)
 
 
 def test_a_first_sample_far_from_the_rest_costs_no_digits():
     x = np.float32(np.random.default_rng(0).normal(1e4, 1e-2, (1_000_000, 1)))
     x[0] = 0
-    _, stats = normalize(REQUIRE_NATIVE, x, jnp.ones(1), None)
+    _, stats = normalize("native", x, jnp.ones(1), None)
     assert_close(list(stats), [np.float64(x).mean(0), np.float64(x).var(0)], 1e-6)
 
 
@@ -97,8 +97,12 @@ TRANSFORMATIONS = {
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_batch_norm_transforms_as_on_xla(name):
-    args = *inputs((4, 2, 3))[1:], jnp.float32(0.1)
-    ours, xla = (TRANSFORMATIONS[name](functools.partial(loss, b)) for b in (REQUIRE_NATIVE, "xla"))
+    args = *inputs((4, 32, 1))[1:], jnp.float32(0.1)  # A shape on which "auto" runs every kernel.
+    backend = "native" if name in ("grad", "grad_of_scale_alone", "checkpoint", "scan") else "auto"
+    if backend == "auto":
+        with pytest.raises(RuntimeError, match=r"backend='native' cannot run .*batch_norm on x"):
+            jax.jit(TRANSFORMATIONS[name](functools.partial(loss, "native"))).lower(*args)
+    ours, xla = (TRANSFORMATIONS[name](functools.partial(loss, b)) for b in (backend, "xla"))
     expected = jax.jit(xla)(*args)
     assert_close(jax.jit(ours)(*args), expected, 2e-5)
     if name in ("grad", "forward_mode"):
@@ -107,7 +111,7 @@ def test_batch_norm_transforms_as_on_xla(name):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, scanned])
 def test_both_directions_run_natively(wrap):
-    gradient = jax.jit(jax.value_and_grad(wrap(functools.partial(loss, REQUIRE_NATIVE))))
+    gradient = jax.jit(jax.value_and_grad(wrap(functools.partial(loss, "native"))))
     text = gradient.lower(*inputs((4, 2, 3))[1:]).as_text()
     counts = [text.count(f"@jk_channel_{x}") for x in ("moments", "cotangent_sums", "affine")]
     assert counts == [1, 1, 2]

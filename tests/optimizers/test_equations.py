@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import given
-from support import STRICT_BACKENDS, assert_close, minus, run
+from support import BACKENDS, assert_close, minus, run, update_and_apply
 
 import jaxopt_kernels as jk
 
@@ -61,7 +61,25 @@ def lamb(p, grads, b1, b2, eps, weight_decay, trust_ratio_mask, per_slice_mask, 
     return p
 
 
-def check(factory, reference, options, shape, seed, dtype, traced, **extra):
+def adamw(p, grads, **options):
+    ratio = dict.fromkeys(["trust_ratio_mask", "per_slice_mask"], False)
+    return lamb(p, grads, min_trust_ratio=None, max_trust_ratio=None, **ratio, **options)
+
+
+def adagrad(p, grads, initial_accumulator_value, eps, eps_in_sqrt, rowwise_mask, weight_decay):
+    s = initial_accumulator_value
+    for g, lr in zip(grads, RATES, strict=True):
+        g = g + weight_decay * p
+        s = s + np.mean(abs(g) ** 2, tuple(range(1, p.ndim)) if rowwise_mask else (), keepdims=True)
+        p = p - lr * g / (np.sqrt(s + eps) if eps_in_sqrt else np.sqrt(s) + eps)
+    return p
+
+
+def check(factory, reference, options, shape, seed, dtype, traced, step, backend):
+    has_no_kernel = (
+        dtype == np.complex64 or options.get("per_slice_mask") or options.get("rowwise_mask")
+    )
+    backend = "auto" if has_no_kernel else backend
     draws = np.random.default_rng(seed).normal(size=(2, 5, *shape))
     start, *grads = (draws[0] + 1j * draws[1] if dtype == np.complex64 else draws[0]).astype(dtype)
     wide = np.promote_types(dtype, np.float64)
@@ -70,8 +88,8 @@ def check(factory, reference, options, shape, seed, dtype, traced, **extra):
     expected = reference(start.astype(wide), [g.astype(wide) for g in grads], **options | numbers)
 
     def train(numbers):
-        tx = factory(lambda t: jax.numpy.asarray(RATES)[t], **options | numbers, **extra)
-        return run(tx, start, grads)[0]
+        tx = factory(lambda t: jax.numpy.asarray(RATES)[t], **options | numbers, backend=backend)
+        return run(tx, start, grads, step)[0]
 
     actual = jax.jit(train)(numbers) if traced else train(numbers)
     # Storing the weights in float32 costs up to half an ulp at each step.
@@ -79,7 +97,13 @@ def check(factory, reference, options, shape, seed, dtype, traced, **extra):
     assert_close(minus(actual, start), change, 1e-5 + 3e-7 * abs(start).max() / abs(change).max())
 
 
-data = {"shape": shapes, "seed": st.integers(0, 99), "traced": st.booleans()}
+data = {
+    "shape": shapes,
+    "seed": st.integers(0, 99),
+    "traced": st.booleans(),
+    "step": st.sampled_from([jk.step, update_and_apply]),
+}
+backends = st.sampled_from(BACKENDS)
 dtypes = st.sampled_from([np.float32, np.complex64])
 
 
@@ -90,6 +114,7 @@ dtypes = st.sampled_from([np.float32, np.complex64])
         | common
     ),
     dtype=dtypes,
+    backend=backends,
     **data,
 )
 def test_momentum(**drawn):
@@ -110,6 +135,7 @@ def test_momentum(**drawn):
         | common
     ),
     dtype=dtypes,
+    backend=backends,
     **data,
 )
 def test_rmsprop(**drawn):
@@ -127,7 +153,7 @@ lamb_options = {
 } | common
 
 
-@pytest.mark.parametrize("backend", STRICT_BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS)
 @given(options=st.fixed_dictionaries(lamb_options), **data)
 def test_lamb(backend, **drawn):
     check(jk.lamb, lamb, dtype=np.float32, backend=backend, **drawn)
@@ -136,7 +162,29 @@ def test_lamb(backend, **drawn):
 @given(
     options=st.fixed_dictionaries(lamb_options | {"per_slice_mask": st.booleans()}),
     dtype=dtypes,
+    backend=backends,
     **data,
 )
 def test_lamb_by_slice_and_complex(**drawn):
     check(jk.lamb, lamb, **drawn)
+
+
+adam_options = {name: lamb_options[name] for name in ("b1", "b2", "eps", "weight_decay")}
+
+
+@given(options=st.fixed_dictionaries(adam_options), dtype=dtypes, backend=backends, **data)
+def test_adamw(**drawn):
+    check(jk.adamw, adamw, **drawn)
+
+
+adagrad_options = {
+    "initial_accumulator_value": st.sampled_from([0.0, 0.1]),
+    "eps": st.sampled_from([0.0, 1e-7, 0.1]),
+    "eps_in_sqrt": st.booleans(),
+    "rowwise_mask": st.booleans(),
+} | common
+
+
+@given(options=st.fixed_dictionaries(adagrad_options), dtype=dtypes, backend=backends, **data)
+def test_adagrad(**drawn):
+    check(jk.adagrad, adagrad, **drawn)

@@ -7,12 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import STRICT_BACKENDS, assert_close, random_tree, run
+from support import (
+    BACKENDS,
+    assert_close,
+    each_backend,
+    each_factory,
+    each_road,
+    minus,
+    random_tree,
+    run,
+)
 
 import jaxopt_kernels as jk
 
 
-@pytest.fixture(params=STRICT_BACKENDS)
+@pytest.fixture(params=BACKENDS)
 def lamb(request):
     return functools.partial(jk.lamb, 0.1, eps=1e-12, backend=request.param)
 
@@ -97,7 +106,7 @@ def test_lamb_norms_of_a_large_leaf_keep_their_digits(lamb):
     assert_close(state.trust_ratio, [np.sqrt(np.mean(np.float64(params) ** 2))], 2e-6)
 
 
-@pytest.mark.parametrize("factory", [jk.momentum, jk.rmsprop, jk.lamb])
+@each_factory
 def test_a_mask_may_be_a_prefix(factory):
     params = {"decayed": random_tree(0), "spared": random_tree(0), "none": None}
     grads = [{"decayed": random_tree(1), "spared": random_tree(1), "none": None}]
@@ -106,7 +115,7 @@ def test_a_mask_may_be_a_prefix(factory):
     assert_close(
         masked["decayed"], run(factory(0.1, weight_decay=0.5), params, grads)[0]["decayed"]
     )
-    assert_close(masked["spared"], run(factory(0.1), params, grads)[0]["spared"])
+    assert_close(masked["spared"], run(factory(0.1, weight_decay=0), params, grads)[0]["spared"])
 
 
 def test_options_that_are_off_leave_nothing_in_the_program():
@@ -119,3 +128,27 @@ def test_options_that_are_off_leave_nothing_in_the_program():
 def test_step_takes_any_transformation():
     tx = optax.scale(-1.0)
     assert jk.step(tx, 1.0, tx.init(3.0), 3.0, value=0.5)[0] == 2
+
+
+@each_backend
+@each_road
+@pytest.mark.parametrize("name", ["adamw", "adagrad"])
+def test_the_defaults_give_optax_s_numbers(name, backend, step):
+    start, grads = random_tree(0), [random_tree(seed) for seed in range(1, 21)]
+    schedule = optax.warmup_cosine_decay_schedule(0, 0.3, 5, 20)
+    ours, _ = run(getattr(jk, name)(schedule, backend=backend), start, grads, step)
+    assert_close(
+        minus(ours, start), minus(run(getattr(optax, name)(schedule), start, grads)[0], start), 2e-5
+    )
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
+def test_row_wise_adagrad_keeps_one_number_for_each_row(wrap):
+    tx = wrap(jk.adagrad(1.0, 0.0, 0.0, rowwise_mask=lambda p: {"table": True, "head": False}))
+    params = {"table": jnp.zeros((3, 2)), "head": jnp.zeros((1, 2))}
+    grads = {"table": jk.RowSparse([2, 2], [[1.0, 3], [0, 4]], 3), "head": jnp.array([[1.0, 7]])}
+    params, state = run(tx, params, [grads], jk.step)
+    assert_close(
+        params, {"table": np.array([[0, 0], [0, 0], [-0.2, -1.4]]), "head": -np.ones((1, 2))}
+    )
+    assert_close(state.sum_of_squares, {"table": np.array([0, 0, 25]), "head": np.array([[1, 49]])})

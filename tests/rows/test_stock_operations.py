@@ -120,7 +120,30 @@ OPERATIONS = {
         jnp.ones(2)
     ),
 }
-MUST_WORK = {"identity", "set_to_zero", "map_descend", "map_zeros_like", "map_stop_gradient"}
+ON_THE_IDS = "key<fry>"
+# Eagerly, an array of keys lacks the method. Under jit, the operation refuses its dtype.
+BY_A_METHOD = "Cannot call abstract method|key<fry>"
+_REFUSALS = {
+    (ValueError, "pytree structure error|Custom node type mismatch"): """
+        adabelief adadelta adagrad adam adamax adamw amsgrad fromage lamb lars lion nadam novograd
+        radam rmsprop rprop sm3 yogi add_decayed_weights ema trace scale_by_param_block_norm
+        scale_by_trust_ratio sgd_momentum apply_every multi_steps""",
+    (ValueError, ON_THE_IDS): "adafactor sgd_schedule add_noise",
+    (TypeError, ON_THE_IDS): """
+        sgd sign_sgd clip scale scale_by_sign inject_sgd map_times map_times_float map_divide
+        map_plus map_negate map_square map_abs map_sign map_clip map_mean map_add tree_add
+        tree_scale tree_sum tree_max pmean""",
+    (AssertionError, ON_THE_IDS): "tree_vdot",
+    ((NotImplementedError, TypeError), BY_A_METHOD): """
+        adaptive_grad_clip clip_by_block_rms clip_by_global_norm normalize_by_update_norm
+        tree_norm""",
+    ((NotImplementedError, ValueError), BY_A_METHOD): "map_cast tree_cast",
+    (TypeError, "requires ndarray or scalar arguments"): "keep_params_nonnegative map_jnp_add",
+    (TypeError, "cond branch outputs must have the same pytree structure"): "apply_if_finite",
+    (TypeError, "has lost its ids"): "map_ones_like",
+    (TypeError, "scales by a scalar only"): "map_product",
+}
+REFUSALS = {name: error for error, names in _REFUSALS.items() for name in names.split()}
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -128,12 +151,11 @@ def test_it_works_or_it_raises(name):
     operation = OPERATIONS[name]
     expected = jax.jit(operation)(DENSE)
     for run in (operation, jax.jit(operation)):
-        try:
-            actual = densified(run(SPARSE))
-        except (TypeError, ValueError, NotImplementedError, AssertionError):
-            assert name not in MUST_WORK and not name.endswith("_ours")
+        if name in REFUSALS:
+            with pytest.raises(REFUSALS[name][0], match=REFUSALS[name][1]):
+                densified(run(SPARSE))
         else:
-            assert_close(actual, jax.tree.map(np.asarray, expected))
+            assert_close(densified(run(SPARSE)), jax.tree.map(np.asarray, expected))
 
 
 def test_ids_overwritten_under_jit_give_nan():

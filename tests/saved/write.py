@@ -1,4 +1,4 @@
-"""Writes the checkpoints in format_1: `python tests/saved/write.py`.
+"""Writes checkpoints for each kind of state: `python tests/saved/write.py`.
 
 Each file holds a run, the input of its next step, and the run after that step. They stand for what
 users have on disk, so a file that exists is never written again, and its case must not change.
@@ -16,12 +16,14 @@ from flax import serialization
 import jaxopt_kernels as jk
 
 FOLDER = Path(__file__).parent / "format_1"
+# The states that came later. They leave those of format 1 as they are.
+LATER_FOLDER = FOLDER.with_name("format_2")
 
 
 class OptimizerCase:
-    def __init__(self, optimizer, **options):
+    def __init__(self, optimizer, wrap=lambda tx: tx, **options):
         rate = optax.linear_schedule(0.1, 0.01, 10)  # So that the count matters.
-        self.make = functools.partial(optimizer, rate, skip_nonfinite=True, **options)
+        self.make = lambda **more: wrap(optimizer(rate, skip_nonfinite=True, **options, **more))
 
     def draw(self, rng):
         leaves = {"bias": (3, np.float32), "gain": ((), np.float16), "w": ((2, 3), jnp.bfloat16)}
@@ -57,7 +59,12 @@ CASES = {
     "lamb_masters": OptimizerCase(jk.lamb, weight_decay=0.01),
     "lamb_bfloat16": OptimizerCase(jk.lamb, **_NARROW),
     "batch_norm": BatchNormCase(),
+    "adamw_masters": OptimizerCase(jk.adamw, weight_decay=0.01),
+    "adagrad_by_row": OptimizerCase(jk.adagrad, rowwise_mask=True),
+    "mixed_precision": OptimizerCase(jk.adamw, jk.mixed_precision),
+    "skip_together": OptimizerCase(jk.momentum, jk.skip_together),
 }
+FILES = {path.stem: path for folder in (FOLDER, LATER_FOLDER) for path in folder.glob("*.msgpack")}
 
 
 def record(case):
@@ -71,5 +78,5 @@ def record(case):
 
 if __name__ == "__main__":
     for name, case in CASES.items():
-        if not (path := FOLDER / f"{name}.msgpack").exists():
-            path.write_bytes(serialization.to_bytes(record(case)))
+        if name not in FILES:
+            (LATER_FOLDER / f"{name}.msgpack").write_bytes(serialization.to_bytes(record(case)))

@@ -16,6 +16,7 @@ from support import (
     assert_same_bits,
     densified,
     each_optimizer,
+    each_optimizer_on_auto,
     random_tree,
     run,
     update_and_apply,
@@ -144,9 +145,10 @@ def test_a_16_bit_table_with_masters_and_skipping(make, wrap):
     bad = good[0] | {"w": gradient([3, 4, 5])["w"] * np.inf}
     assert_same_bits(run(tx, signed, [bad])[0], signed)
     wide, _ = run(tx, optax.tree.cast(start, jnp.float32), good)
-    params, state = run(tx, start, [good[0], bad, good[1]])
-    assert_close(jk.master_params(state, params), wide, 1e-6)
-    assert_same_bits(params["w"], state.master["w"].astype(jnp.bfloat16))
+    for step in (jk.step, update_and_apply):
+        params, state = run(tx, start, [good[0], bad, good[1]], step)
+        assert_close(jk.master_params(state, params), wide, 1e-6)
+        assert_same_bits(params["w"], state.master["w"].astype(jnp.bfloat16))
 
 
 def test_lazy_rows_keeps_each_dtype_and_takes_numpy_state():
@@ -181,7 +183,7 @@ def test_a_ratio_for_each_listed_row():
     assert_close(run(tx, jnp.array([[1.0], [5], [100]]), [grad])[0], [[0.9], [5], [90]])
 
 
-@each_optimizer
+@each_optimizer_on_auto
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
 def test_scan_vmap_and_grad(make, wrap):
     grads = [gradient([1, 1, 4]), gradient([-1, 0, 4], 2)]
@@ -254,3 +256,23 @@ def test_wrong_calls_of_lazy_rows():
         ValueError, match=r"\['w'\] has shape \(9, 3\), but these params need \(7, 3\)"
     ):
         tx.update(gradient([1]), tx.init(PARAMS | {"w": jnp.ones((9, 3))}), PARAMS)
+
+
+@pytest.mark.parametrize("shape", [(ROWS,), (ROWS, 1)])
+def test_state_by_row_is_gathered_with_its_rows(shape):
+    def count_visits(grads, visits, params):
+        return grads, visits + (grads != 0).any(1).reshape(-1, *shape[1:])
+
+    tx = jk.lazy_rows(
+        optax.GradientTransformation(lambda p: jnp.zeros((len(p), *shape[1:])), count_visits)
+    )
+    _, visits = run(tx, PARAMS["w"], [gradient(ids)["w"] for ids in ([1, 1, 4], [4, 6, -1])])
+    assert visits.ravel().tolist() == [0, 1, 0, 0, 2, 0, 1]
+
+
+def test_an_optimizer_that_never_sees_the_flag_is_skipped_too():
+    inner = jk.lamb(0.1)
+    deaf = optax.GradientTransformation(inner.init, lambda g, s, p: inner.update(g, s, p))
+    step = jax.jit(functools.partial(jk.step, jk.lazy_rows(deaf)))
+    before = PARAMS, inner.init(PARAMS)
+    assert_same_bits(step(gradient([1]), *before[::-1], skip_update=True), before)

@@ -1,44 +1,96 @@
-"""One function in two forms: the one tuned for a single CPU device, and its definition.
+"""One function in two forms: a tuned one, and its definition.
 
 The pair is bound as a primitive, so the choice waits until lowering, when the platform and the
-number of devices are known. Differentiating or batching the primitive gives the definition.
+devices are known. Differentiating or batching the primitive gives the definition.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jaxopt_kernels._src.base.types import PyTree
+
 Result = TypeVar("Result")
-Flat = Callable[..., list[jax.Array]]
+Flat: TypeAlias = Callable[..., list[jax.Array]]
+Context: TypeAlias = mlir.LoweringRuleContext
+Lowered: TypeAlias = Any  # MLIR's values.
 
 
-def on_one_cpu(
+class Operands:
+    """The arrays of a pytree. Its other leaves stay static."""
+
+    def __init__(self, tree: PyTree) -> None:
+        leaves, self._structure = jax.tree.flatten(tree)
+        self.arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+        self.rebuild: Callable[[Sequence[jax.Array]], PyTree] = functools.partial(
+            _rebuild, self._structure, [None if isinstance(x, jax.Array) else x for x in leaves]
+        )
+
+
+def _rebuild(structure: Any, static: list[object], arrays: Sequence[jax.Array]) -> PyTree:
+    rest = iter(arrays)
+    return jax.tree.unflatten(structure, [next(rest) if x is None else x for x in static])
+
+
+class Chooser:
+    """Decides between the two forms. This one always takes the tuned form."""
+
+    def lower(self, context: Context, values: Lowered, tuned: Flat) -> Lowered | None:
+        """The tuned form in MLIR, or None for the definition."""
+        return mlir.lower_fun(tuned)(context, *values)
+
+    def run(self, arrays: Sequence[jax.Array], tuned: Flat) -> list[jax.Array] | None:
+        """The tuned form's results outside `jit`, or None for the definition's."""
+        return tuned(*arrays)
+
+    def fall_back(self, reason: str) -> None:
+        """Is called before a transformation takes the definition."""
+
+    def result_type(self, aval: Any) -> Any:
+        return aval
+
+
+def choose(
+    chooser: Chooser,
     tuned: Callable[..., Result],
     definition: Callable[..., Result],
-    *args: Any,
-    elsewhere: Callable[[], None] = lambda: None,
+    operands: Operands,
+    transpose: Callable[..., list[Any]] | None = None,
 ) -> Result:
-    """Returns `tuned(*args)` on one CPU device, and `definition(*args)` everywhere else.
+    """Calls one of the two on the arguments in `operands`. Neither may close over a tracer."""
+    rebuild = operands.rebuild
+    trace = jax.make_jaxpr(lambda *arrays: tuned(*rebuild(arrays)), return_shape=True)
+    program, shapes = trace(*operands.arrays)
+    results = _choice_p.bind(
+        *operands.arrays,
+        chooser=chooser,
+        tuned=jaxpr_as_fun(program),
+        definition=lambda *arrays: jax.tree.leaves(definition(*rebuild(arrays))),
+        transpose=transpose,
+        avals=tuple(map(chooser.result_type, program.out_avals)),
+    )
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    Neither may close over a traced value. Leaves of `args` that are not arrays stay static.
-    `elsewhere` is called when the devices, rather than a transformation, rule `tuned` out.
-    """
-    if not may_be_on_one_device(args):
-        elsewhere()
-        return definition(*args)
-    return _bind(tuned, definition, args, elsewhere=elsewhere)
+
+def opaque(function: Callable[..., Result], *args: PyTree) -> Result:
+    """`function(*args)`, as one operation that `checkify` does not look into."""
+    operands = Operands(args)
+    if not any(isinstance(x, jax.core.Tracer) for x in operands.arrays):
+        return function(*args)
+    return choose(Chooser(), function, function, operands)
 
 
 def with_transpose(
-    linear: Callable[[Any, Any], jax.Array],
-    transpose: Callable[[Any, jax.Array, list[bool]], Any],
-    fixed: Any,
-    moving: Any,
+    chooser: Chooser,
+    linear: Callable[[PyTree, PyTree], jax.Array],
+    transpose: Callable[[PyTree, jax.Array, list[bool]], PyTree],
+    fixed: PyTree,
+    moving: PyTree,
 ) -> jax.Array:
     """`linear(fixed, moving)`, whose reverse mode runs `transpose(fixed, cotangent, wanted)`.
 
@@ -52,75 +104,32 @@ def with_transpose(
         pulled = transpose(jax.tree.unflatten(structure, arrays[:count]), cotangents[0], wanted)
         return list(itertools.compress(jax.tree.leaves(pulled), wanted))
 
-    return _bind(linear, linear, (fixed, moving), transpose=flat_transpose)
-
-
-def may_be_on_one_device(tree: Any) -> bool:
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
-    exported = any(jax.export.is_symbolic_dim(n) for x in arrays for n in x.shape)
-    return bool(arrays) and not exported and all(jax.typeof(x).sharding.mesh.empty for x in arrays)
-
-
-def _bind(
-    tuned: Callable[..., Result],
-    definition: Callable[..., Result],
-    args: Any,
-    *,
-    elsewhere: Callable[[], None] = lambda: None,
-    transpose: Any = None,
-) -> Result:
-    leaves, structure = jax.tree.flatten(args)
-    operands = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    static = [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
-
-    def unflatten(arrays: Sequence[jax.Array]) -> Any:
-        rest = iter(arrays)
-        return jax.tree.unflatten(structure, [next(rest) if x is None else x for x in static])
-
-    trace = jax.make_jaxpr(lambda *arrays: tuned(*unflatten(arrays)), return_shape=True)
-    program, shapes = trace(*operands)
-    results = _choice_p.bind(
-        *operands,
-        tuned=jaxpr_as_fun(program),
-        definition=lambda *arrays: jax.tree.leaves(definition(*unflatten(arrays))),
-        elsewhere=elsewhere,
-        transpose=transpose,
-        avals=tuple(program.out_avals),
-    )
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return choose(chooser, linear, linear, Operands((fixed, moving)), flat_transpose)
 
 
 def _run_eagerly(
-    *arrays: Any, tuned: Flat, definition: Flat, elsewhere: Callable[[], None], **_: Any
+    *arrays: jax.Array, chooser: Chooser, tuned: Flat, definition: Flat, **_: object
 ) -> list[jax.Array]:
-    devices = {device for x in arrays if isinstance(x, jax.Array) for device in x.devices()}
-    if [device.platform for device in devices] == ["cpu"]:
-        return tuned(*arrays)
-    elsewhere()
-    return definition(*arrays)
+    results = chooser.run(arrays, tuned)
+    return definition(*arrays) if results is None else results
 
 
 def _lower(
-    context: Any,
-    *values: Any,
-    tuned: Flat,
-    definition: Flat,
-    elsewhere: Callable[[], None],
-    **_: Any,
-) -> Any:
-    module = context.module_context
-    devices = getattr(module.axis_context, "num_devices", None)
-    # An exported program must run anywhere, also where this library is not installed.
-    exported = module.lowering_parameters.for_export
-    if tuple(module.platforms) == ("cpu",) and devices == 1 and not exported:
-        return mlir.lower_fun(tuned)(context, *values)
-    elsewhere()
-    return mlir.lower_fun(definition)(context, *values)
+    context: Context, *values: Lowered, chooser: Chooser, tuned: Flat, definition: Flat, **_: object
+) -> Lowered:
+    lowered = chooser.lower(context, values, tuned)
+    return mlir.lower_fun(definition)(context, *values) if lowered is None else lowered
 
 
 def _differentiate(
-    primals: Sequence[Any], tangents: Sequence[Any], *, definition: Flat, **_: Any
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    chooser: Chooser,
+    definition: Flat,
+    **_: object,
 ) -> Any:
+    chooser.fall_back("it is being differentiated, and the kernel has no derivative.")
     # Zero tangents stay out: times an infinite derivative they would give NaN.
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     of_moving = functools.partial(_call_replacing, definition, primals, moving)
@@ -128,13 +137,19 @@ def _differentiate(
 
 
 def _transpose(
-    cotangents: Sequence[Any], *arrays: Any, definition: Flat, transpose: Any, **_: Any
+    cotangents: Sequence[Any],
+    *arrays: Any,
+    chooser: Chooser,
+    definition: Flat,
+    transpose: Any,
+    **_: object,
 ) -> list[Any]:
     cotangents = list(map(ad.instantiate_zeros, cotangents))
     linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x)]
     if transpose:
         pulled = transpose(cotangents, arrays)
     else:
+        chooser.fall_back("it is being transposed, and the kernel has no transpose.")
         of_linear = functools.partial(_call_replacing, definition, arrays, linear)
         pulled = jax.linear_transpose(of_linear, *(arrays[i].aval for i in linear))(cotangents)
     return list(map(dict(zip(linear, pulled, strict=True)).get, range(len(arrays))))
@@ -147,12 +162,15 @@ def _call_replacing(
     return function(*(replaced.get(i, x) for i, x in enumerate(arrays)))
 
 
-def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, definition: Flat, **_: Any) -> Any:
+def _batch(
+    arrays: Sequence[Any], axes: Sequence[Any], *, chooser: Chooser, definition: Flat, **_: object
+) -> Any:
+    chooser.fall_back("it is under vmap, and the kernel has no batch axis.")
     results = jax.vmap(definition, in_axes=tuple(axes))(*arrays)
     return results, [0] * len(results)
 
 
-_choice_p = Primitive("on_one_cpu")
+_choice_p = Primitive("jk_choice")
 _choice_p.multiple_results = True
 _choice_p.def_impl(_run_eagerly)
 _choice_p.def_abstract_eval(lambda *_, avals, **__: avals)

@@ -1,45 +1,187 @@
 """What `backend` means: when a native kernel runs in place of the XLA function that defines it."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from jaxopt_kernels._src.backend import library
-from jaxopt_kernels._src.backend.choice import Result, may_be_on_one_device, on_one_cpu
+import jax
+from jax.sharding import NamedSharding
 
-# A private value of `backend` for tests and benchmarks: raise rather than fall back.
-REQUIRE_NATIVE = "_native"
-_ELSEWHERE = "the program is exported, or is not for one CPU device."
+from jaxopt_kernels._src.backend import library, shards
+from jaxopt_kernels._src.backend.automatic_axes import OnAutomaticAxes
+from jaxopt_kernels._src.backend.choice import (
+    Chooser,
+    Context,
+    Flat,
+    Lowered,
+    Operands,
+    Result,
+    choose,
+)
+from jaxopt_kernels._src.backend.placement import Layout, Placement, placement_of
+from jaxopt_kernels._src.base.types import PyTree
+
+# What a kernel serves: one device; also shards that it is handed; also those that `shards` finds.
+ONE_DEVICE = (Layout.WHOLE,)
+LOCAL = (*ONE_DEVICE, Layout.MANUAL)
+BY_LEAF = (*LOCAL, Layout.EXPLICIT, Layout.AUTOMATIC)
 
 
 def check_backend(backend: str) -> None:
-    if backend not in ("auto", "xla", REQUIRE_NATIVE):
-        raise ValueError(f"backend must be 'auto' or 'xla', got {backend!r}.")
+    if backend not in ("auto", "xla", "native"):
+        raise ValueError(
+            f"backend must be 'auto' or 'xla', or 'native' to require a kernel; got {backend!r}."
+        )
 
 
-def use_native(backend: str, args: Any, *, applies: bool = True) -> bool:
-    """Whether a kernel may run on these arguments, given whether it handles their kind."""
+def fall_back(backend: str, subject: str, reason: str) -> None:
+    """Lets XLA run `subject` instead of a kernel, unless the back end forbids that."""
+    if backend == "native":
+        raise RuntimeError(
+            f"backend='native' cannot run {subject}: {reason} "
+            "Pass backend='auto' to let XLA run it."
+        )
+
+
+def use_native(
+    backend: str, subject: str, placement: Placement, layouts: Collection[Layout] = ONE_DEVICE
+) -> bool:
+    """Whether a kernel that serves these layouts may run, as far as tracing can tell."""
     if backend == "xla":
         return False
-    if not applies:
-        reason: str | None = "no input is of a kind that the kernel handles."
+    if placement.layout not in layouts:
+        fall_back(backend, subject, f"its arrays {placement.layout.value}.")
+    elif reason := library.why_unavailable():
+        fall_back(backend, subject, f"there are no kernels: {reason}")
     else:
-        reason = library.why_unavailable() if may_be_on_one_device(args) else _ELSEWHERE
-    if reason:
-        _fall_back(backend, reason)
-    return not reason
+        return True
+    return False
 
 
 def call(
-    backend: str, kernel: Callable[..., Result], xla: Callable[..., Result], *args: Any
+    backend: str,
+    subject: str,
+    kernel: Callable[..., Result],
+    xla: Callable[..., Result],
+    *args: PyTree,
+    layouts: Collection[Layout] = ONE_DEVICE,
 ) -> Result:
-    """Runs the kernel on one CPU device. Across several, it would gather its operands."""
-    if not use_native(backend, args):
+    """Runs a kernel that takes whole arrays. On a mesh, it would gather them."""
+    operands = Operands(args)
+    placement = placement_of(operands.arrays)
+    if not use_native(backend, subject, placement, layouts):
         return xla(*args)
-    elsewhere = functools.partial(_fall_back, backend, _ELSEWHERE)
-    return on_one_cpu(kernel, xla, *args, elsewhere=elsewhere)
+    return choose(
+        _ByPlatform(backend, subject, placement, library.PLATFORMS), kernel, xla, operands
+    )
 
 
-def _fall_back(backend: str, reason: str) -> None:
-    if backend == REQUIRE_NATIVE:
-        raise RuntimeError(f"A native kernel was required, but {reason}")
+def call_by_leaf(
+    backend: str,
+    subject: str,
+    kernel: shards.Kernel,
+    xla: Callable[[PyTree, list[PyTree]], shards.ByLeaf],
+    shared: PyTree,
+    leaves: list[PyTree],
+) -> shards.ByLeaf:
+    """Runs a kernel that can take each shard of its leaves where it lies."""
+    operands = Operands((shared, leaves))
+    placement = placement_of(operands.arrays)
+    if not use_native(backend, subject, placement, BY_LEAF):
+        return xla(shared, leaves)
+    chooser = _ByPlatform(backend, subject, placement, library.PLATFORMS)
+    if placement.layout is not Layout.WHOLE and not any(
+        isinstance(x, jax.core.Tracer) for x in operands.arrays
+    ):
+        # Only a compiled program reaches the shards, and this one is compiled anew for each call.
+        if backend == "auto":
+            return xla(shared, leaves)
+        with jax.disable_jit(False):
+            again = functools.partial(call_by_leaf, backend, subject, kernel, xla)
+            return jax.jit(lambda arrays: again(*operands.rebuild(arrays)))(operands.arrays)
+    if placement.layout is Layout.EXPLICIT:
+        return choose(
+            chooser,
+            functools.partial(shards.on_explicit_axes, placement.mesh, kernel),
+            xla,
+            operands,
+        )
+    if placement.layout is Layout.AUTOMATIC and placement.mesh.size > 1:
+        owned = shards.owners(shared, leaves)
+        chooser.partitioned = OnAutomaticAxes(
+            placement.mesh, kernel, operands.rebuild, owned, len(leaves)
+        )
+    return choose(chooser, lambda *args: shards.call(kernel, args, None), xla, operands)
+
+
+def on_one_cpu(
+    tuned: Callable[..., Result], definition: Callable[..., Result], *args: PyTree
+) -> Result:
+    """Chooses between two ways of writing a function for XLA."""
+    operands = Operands(args)
+    placement = placement_of(operands.arrays)
+    if placement.layout is not Layout.WHOLE:
+        return definition(*args)
+    return choose(_ByPlatform("auto", "", placement, ("cpu",)), tuned, definition, operands)
+
+
+@dataclasses.dataclass(eq=False)
+class OnXla(Chooser):
+    """For an operation that has no kernel, unless it is transposed."""
+
+    backend: str
+    subject: str
+
+    def lower(self, context: Context, values: Lowered, tuned: Flat) -> None:
+        self.fall_back("it has no kernel.")
+
+    def run(self, arrays: Sequence[jax.Array], tuned: Flat) -> None:
+        self.fall_back("it has no kernel.")
+
+    def fall_back(self, reason: str) -> None:
+        fall_back(self.backend, self.subject, reason)
+
+
+@dataclasses.dataclass(eq=False)
+class _ByPlatform(Chooser):
+    backend: str
+    subject: str
+    placement: Placement
+    platforms: tuple[str, ...]
+    partitioned: OnAutomaticAxes | None = None
+
+    def lower(self, context: Context, values: Lowered, tuned: Flat) -> Lowered | None:
+        module, layout = context.module_context, self.placement.layout
+        devices = getattr(module.axis_context, "num_devices", None)
+        if not set(module.platforms) <= set(self.platforms):
+            self.fall_back(f"there is no kernel for {' and '.join(module.platforms)}.")
+        elif module.lowering_parameters.for_export:
+            self.fall_back("an exported program must run where this library is not installed.")
+        elif layout in (Layout.WHOLE, Layout.AUTOMATIC) and devices != max(
+            self.placement.mesh.size, 1
+        ):
+            self.fall_back("the program is for several devices, but its arrays name no mesh.")
+        elif self.partitioned:
+            return self.partitioned.lower(context, values, tuned)
+        else:
+            return super().lower(context, values, tuned)
+        return None
+
+    def run(self, arrays: Sequence[jax.Array], tuned: Flat) -> list[jax.Array] | None:
+        devices = {device for x in arrays if isinstance(x, jax.Array) for device in x.devices()}
+        if len(devices) == 1 and next(iter(devices)).platform in self.platforms:
+            return tuned(*arrays)
+        self.fall_back(
+            f"outside jit, there is no kernel for arrays on {sorted(map(str, devices))}."
+        )
+        return None
+
+    def fall_back(self, reason: str) -> None:
+        fall_back(self.backend, self.subject, reason)
+
+    def result_type(self, aval: Any) -> Any:
+        if self.placement.layout is not Layout.AUTOMATIC:
+            return aval
+        # A later call must see that these results are on the mesh.
+        return aval.update(sharding=NamedSharding(self.placement.mesh, jax.P(*[None] * aval.ndim)))

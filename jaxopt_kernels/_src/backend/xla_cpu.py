@@ -1,5 +1,6 @@
-"""Sums of elementwise expressions that leave no parameter-sized temporary."""
+"""Ways of writing a step that keep XLA's CPU code fast, and free of large temporaries."""
 
+import functools
 import operator
 from collections.abc import Sequence
 
@@ -8,12 +9,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_kernels._src.backend.choice import on_one_cpu
+from jaxopt_kernels._src.backend.dispatch import on_one_cpu
 
 # A variadic reduce adds one element at a time: over 16M float32 values it is 3% off.
 _BLOCK = 1024
 
 Terms = tuple[jax.Array, ...]
+
+
+def after(non_negative: jax.Array, x: jax.Array) -> jax.Array:
+    """x, made to depend on another array, so that XLA computes that one first.
+
+    XLA overwrites state in place only when everything that reads the old value must come earlier.
+    """
+    return jnp.where(non_negative < 0, 0, x)
+
+
+def disguised(t: jax.Array) -> jax.Array:
+    """The step's number, in a form that XLA does not take for the same.
+
+    It would store an expression that two passes share, which costs more than computing it twice.
+    """
+    return jnp.maximum(t, 1)
+
+
+def as_product(x: jax.Array, t: jax.Array) -> jax.Array:
+    """x times a 1 that XLA cannot see. It adds a large product a tenth faster than a bare array."""
+    return (
+        x * jnp.minimum(t, 1).astype(x.dtype) if isinstance(x.size, int) and x.size > _BLOCK else x
+    )
 
 
 def fused_sums(
@@ -22,11 +46,12 @@ def fused_sums(
     """Sums each array, whole or by slice of axis 0. A group's arrays share a shape and one pass."""
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(groups)):
         return _plain_sums(groups, by_slice)  # Run eagerly, nothing fuses anyway.
-    return on_one_cpu(_blocked_sums, _sums_by_row, groups, by_slice, tables)
+    elsewhere = functools.partial(_sums_by_row, tables)
+    return on_one_cpu(_blocked_sums, elsewhere, groups, by_slice)
 
 
 def _sums_by_row(
-    groups: Sequence[Terms], by_slice: Sequence[bool], tables: Sequence[bool]
+    tables: Sequence[bool], groups: Sequence[Terms], by_slice: Sequence[bool]
 ) -> list[Terms]:
     """On several CPUs, blocks would cut across shards. A table's rows serve instead."""
     if jax.default_backend() == "cpu":
@@ -48,9 +73,7 @@ def _plain_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms
     ]
 
 
-def _blocked_sums(
-    groups: Sequence[Terms], by_slice: Sequence[bool], _: Sequence[bool]
-) -> list[Terms]:
+def _blocked_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms]:
     """XLA's CPU code fuses its operands into a variadic reduce, but writes them out for a sum."""
     results = []
     for terms, kept in zip(groups, by_slice, strict=True):

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-# A checked number is a Python float when its value is known, so that an option that is off can
-# leave nothing in the traced program.
-Scalar = float | jax.Array
+from jaxopt_kernels._src.base.types import Scalar
 
 
 class Range(NamedTuple):
     wording: str
     low: float
     high: float
+    includes_high: bool = False
 
 
 def _above(bound: float) -> float:
@@ -25,7 +25,10 @@ def _above(bound: float) -> float:
 NON_NEGATIVE = Range("finite and at least 0", 0, math.inf)
 POSITIVE = Range("finite and above 0", _above(0), math.inf)
 BELOW_ONE = Range("at least 0 and below 1", 0, 1)
-FRACTION = Range("between 0 and 1", 0, _above(1))
+FRACTION = Range("between 0 and 1", 0, 1, includes_high=True)
+NORM_LIMIT = Range("finite and above 0, or inf for no clipping", _above(0), math.inf, True)
+# A schedule that ends at 0 can miss it by a rounding error.
+SCHEDULED_RATE = NON_NEGATIVE._replace(low=-1e-6)
 
 
 def number(name: str, value: Any, allowed: Range) -> Scalar:
@@ -50,7 +53,8 @@ def number(name: str, value: Any, allowed: Range) -> Scalar:
     if array.imag != 0:
         raise ValueError(f"{name} must be real, got {value}.")
     known = float(array.real)
-    if not allowed.low <= known < allowed.high:
+    at_high = allowed.includes_high and known == allowed.high
+    if not (allowed.low <= known < allowed.high or at_high):
         raise ValueError(f"{name} must be {allowed.wording}, got {known}.")
     return known
 
@@ -59,7 +63,7 @@ def optional_number(name: str, value: Any, allowed: Range) -> Scalar | None:
     return None if value is None else number(name, value, allowed)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """Checks an option that decides which program is traced."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(
@@ -83,7 +87,7 @@ def optional_float_dtype(name: str, value: Any) -> np.dtype | None:
     return dtype
 
 
-def seed(value: Any) -> Any:
+def seed(value: object) -> jax.Array | np.ndarray:
     """Checks a seed, and returns it as a uint32."""
     traced = isinstance(value, jax.core.Tracer)
     array = value if isinstance(value, jax.Array) else np.asarray(value)
@@ -100,6 +104,6 @@ def is_known(value: Scalar | None, constant: float) -> bool:
     return isinstance(value, float) and value == constant
 
 
-def as_dtype(value: Any, dtype: Any) -> Any:
+def as_dtype(value: Scalar, dtype: DTypeLike) -> Scalar:
     """Casts a traced number, so that it cannot promote the arrays it meets."""
     return value.astype(dtype) if isinstance(value, jax.Array) else value

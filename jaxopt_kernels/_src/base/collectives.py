@@ -1,39 +1,45 @@
 """Arrays that are split over the mapped axis that `axis_name` names."""
 
-from collections.abc import Hashable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-# One axis name, a tuple of them, or None.
-AxisName = Hashable
+from jaxopt_kernels._src.base.types import Axes, AxisName, PyTree
 
 
-def split_axes(axis_name: AxisName, *arrays: jax.Array) -> tuple[Hashable, ...]:
+def split_axes(axis_name: AxisName, *arrays: jax.Array) -> Axes:
     """Those of the named axes over which any of the arrays is split rather than replicated."""
-    names = _names(axis_name)
-    varying = frozenset().union(*map(_varying, arrays))
+    names = axis_names(axis_name)
+    varying = varying_axes(*arrays) if names else ()
     # vmap, pmap and check_vma=False mark nothing as varying, not even the index along the axis.
     # There, everything counts as split.
-    return tuple(name for name in names if name in varying or not _varying(lax.axis_index(name)))
+    return tuple(
+        name for name in names if name in varying or not varying_axes(lax.axis_index(name))
+    )
 
 
-def shard_index(axis_name: AxisName, x: jax.Array) -> Any:
-    """Which shard this is, where x is known to be split. It is 0 wherever x may be replicated."""
-    axes = tuple(name for name in _names(axis_name) if name in _varying(x))
-    return lax.axis_index(axes) if axes else 0
+def surely_split_axes(axis_name: AxisName, x: jax.Array) -> Axes:
+    """Those of the named axes over which x is known to be split."""
+    return tuple(name for name in axis_names(axis_name) if name in varying_axes(x))
 
 
-def _names(axis_name: AxisName) -> tuple[Hashable, ...]:
+def axis_names(axis_name: AxisName) -> Axes:
     if axis_name is None:
         return ()
     return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
-def _varying(x: jax.Array) -> frozenset[Hashable]:
-    return jax.typeof(x).manual_axis_type.varying
+def varying_axes(*trees: PyTree) -> Axes:
+    """The axes of the enclosing `shard_map` over which any of these arrays differs."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    arrays = [x for x in jax.tree.leaves(trees) if isinstance(x, jax.Array)] if manual else []
+    varying = {axis for x in arrays for axis in jax.typeof(x).manual_axis_type.varying}
+    return tuple(axis for axis in manual if axis in varying)
+
+
+def marked_varying(tree: PyTree, axes: Axes) -> PyTree:
+    """Arrays that JAX takes for replicated, declared to differ over these axes."""
+    return lax.pcast(tree, axes, to="varying") if axes else tree
 
 
 def any_shard(flag: jax.Array, axis_name: AxisName) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Masks that select parameters."""
+"""Arguments with a value for each parameter: masks, and `lr_scale`."""
 
 import functools
 import inspect
@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import keystr
 
-# A pytree (or prefix) of booleans, a function of the params that returns one, or None.
-Mask = Any
+from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, number
+from jaxopt_kernels._src.base.types import Mask, Params, PyTree, Scalar, Scales
+
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
@@ -20,8 +22,9 @@ def _is_function(mask: Mask) -> bool:
 
 
 def _not_static(name: str) -> TypeError:
+    values = "numbers, not" if name == "lr_scale" else "Python booleans, not JAX arrays or"
     return TypeError(
-        f"{name} must hold Python booleans, not JAX arrays or a schedule's values. "
+        f"{name} must hold {values} a schedule's values. "
         f"optax.inject_hyperparams takes a function for a schedule: pass it static_args={name!r}."
     )
 
@@ -34,12 +37,22 @@ def check_mask(name: str, mask: Mask) -> None:
             raise _not_static(name)
         if np.shape(value) != () or np.asarray(value).dtype != bool:
             raise TypeError(
-                f"{name}{jax.tree_util.keystr(path)} must be True or False, got {value!r}. "
+                f"{name}{keystr(path)} must be True or False, got {value!r}. "
                 "A mask selects whole leaves."
             )
 
 
-def per_leaf(prefix: Any, params: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+def checked_scales(scales: Scales) -> Scales:
+    if _is_function(scales):
+        return scales
+    return jax.tree.map_with_path(
+        lambda path, scale: number(f"lr_scale{keystr(path)}", scale, NON_NEGATIVE), scales
+    )
+
+
+def per_leaf(
+    prefix: PyTree, params: Params, is_leaf: Callable[[PyTree], bool] | None = None
+) -> list[Any]:
     """The value that a prefix of `params` gives to each of its leaves."""
     structure: Any
     values, structure = jax.tree.flatten(prefix, is_leaf)
@@ -47,22 +60,39 @@ def per_leaf(prefix: Any, params: Any, is_leaf: Callable[[Any], bool] | None = N
     return [x for x, below in zip(values, subtrees, strict=True) for _ in jax.tree.leaves(below)]
 
 
-def resolve_mask(name: str, mask: Mask, params: Any, default: bool) -> list[bool]:
+def resolve_mask(name: str, mask: Mask, params: Params, default: bool) -> list[bool]:
     """One boolean for each leaf of `params`."""
     if mask is None:
         mask = default
     elif _is_function(mask):
         mask = mask(params)
         check_mask(name, mask)
+    return [bool(on) for on in _spread(name, mask, params)]
+
+
+def resolve_scales(scales: Scales, params: Params) -> list[Scalar]:
+    """One number for each leaf of `params`, from what `checked_scales` returned."""
+    if _is_function(scales):
+        scales = checked_scales(scales(params))
+    return _spread("lr_scale", 1.0 if scales is None else scales, params)
+
+
+def _spread(name: str, prefix: PyTree, params: Params) -> list[Any]:
     try:
-        return [bool(on) for on in per_leaf(mask, params)]
+        return per_leaf(prefix, params)
     except ValueError as error:
+        given, needed = ([p for p, _ in jax.tree.leaves_with_path(x)] for x in (prefix, params))
+        stray = [p for p in given if not any(q[: len(p)] == p for q in needed)]
+        bare = [q for q in needed if not any(q[: len(p)] == p for p in given)]
+        faults = [f"{name}{keystr(p)} has no leaf in params" for p in stray[:1]]
+        faults += [f"params{keystr(q)} has no value in {name}" for q in bare[:1]]
         raise ValueError(
-            f"{name} must have the structure of params, or of a prefix of it: {error}"
+            f"{name} must have the structure of params, or of a prefix of it: "
+            f"{', and '.join(faults) or error}. Build it from the params with jax.tree.map."
         ) from None
 
 
-def _refuse_step_count(name: str, mask: Callable[[Any], Any], params: Any) -> Any:
+def _refuse_step_count(name: str, mask: Callable[[Params], PyTree], params: Params) -> PyTree:
     if isinstance(params, jax.Array) and jnp.issubdtype(params.dtype, jnp.integer):
         raise _not_static(name)
     return mask(params)
@@ -73,7 +103,7 @@ class _GuardingSignature(inspect.Signature):
         bound = super().bind(*args, **kwargs)
         bound.apply_defaults()  # functools.partial turns a mask into a default.
         for name, value in bound.arguments.items():
-            if name.endswith("_mask") and _is_function(value):
+            if name.endswith(("_mask", "lr_scale")) and _is_function(value):
                 bound.arguments[name] = functools.partial(_refuse_step_count, name, value)
             elif name == "seed" and isinstance(value, int) and 0 <= value < 2**32:
                 # As a Python int, it would become a hyper-parameter in the injected state.
@@ -82,7 +112,7 @@ class _GuardingSignature(inspect.Signature):
 
 
 def guard_mask_functions(factory: Factory) -> Factory:
-    """Makes a mask function raise when `optax.inject_hyperparams` calls it as a schedule.
+    """Makes a function of the params raise when `optax.inject_hyperparams` calls it as a schedule.
 
     Called on the step count, a typical mask returns a plain False, which the factory could not
     tell from the user's own. Only the signature's `bind` sees the function first.

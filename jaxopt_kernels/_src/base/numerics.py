@@ -1,13 +1,12 @@
 """Arithmetic that stays finite at zero, in value and in derivative."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._src.base.arguments import Scalar
+from jaxopt_kernels._src.base.types import Scalar
 
 
 def square(x: jax.Array) -> jax.Array:
@@ -22,7 +21,7 @@ def sqrt(x: jax.Array) -> jax.Array:
 
 
 @sqrt.defjvp
-def _sqrt_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     root = sqrt(*primals)
     return root, tangents[0] * divide_or_zero(0.5, root)
 
@@ -46,11 +45,3 @@ def one_minus_power(base: Scalar, exponent: jax.Array) -> jax.Array:
     small = base < 0.5
     near_one = -jnp.expm1(exponent * jnp.log(jnp.where(small, 0.5, base)))
     return jnp.where(small, 1 - base**exponent, near_one)
-
-
-def after(non_negative: jax.Array, x: jax.Array) -> jax.Array:
-    """x, made to depend on another array, so that XLA computes that one first.
-
-    XLA overwrites state in place only when everything that reads the old value must come earlier.
-    """
-    return jnp.where(non_negative < 0, 0, x)

@@ -1,25 +1,25 @@
 """Reading the float32 weights back out of a state."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.base import dtypes as precision
+from jaxopt_kernels._src.base.dtypes import is_16_bit
+from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
+from jaxopt_kernels._src.engine import storage
 
 
-def is_own_state(node: Any) -> bool:
-    return (
-        isinstance(node, tuple) and hasattr(node, "master") and hasattr(node, "consecutive_skips")
-    )
+def _holds_masters(node: PyTree) -> bool:
+    """Whether this is the state of one of the optimizers, or of `mixed_precision`."""
+    fields = set(getattr(node, "_fields", ())) if isinstance(node, tuple) else set()
+    return "master" in fields and bool(fields & {"consecutive_skips", "inner_state"})
 
 
-def master_params(state: Any, params: Any) -> Any:
+def master_params(state: State, params: Params) -> Params:
     """`params` with each 16-bit leaf in float32, with the digits that its master holds.
 
-    `state` may be that of a chain, partition or other wrapper around this library's optimizers.
-    Where a parameter was edited since the last step, its own value is returned.
+    `state` may be that of a chain, partition or other wrapper around this library's optimizers or
+    `mixed_precision`. Where a parameter was edited since the last step, its own value is returned.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> tx, params = jk.momentum(2.0**-10), jnp.ones((), jnp.bfloat16)
@@ -27,17 +27,17 @@ def master_params(state: Any, params: Any) -> Any:
     >>> float(params), float(jk.master_params(state, params))
     (1.0, 0.9990234375)
     """
-    ours = list(filter(is_own_state, jax.tree.leaves(state, is_leaf=is_own_state)))
+    ours = list(filter(_holds_masters, jax.tree.leaves(state, is_leaf=_holds_masters)))
     if not ours:
         raise ValueError(
-            "state holds no state of a jaxopt_kernels optimizer. Call master_params(state, params) "
-            "with the state that tx.init or tx.update returned."
+            "state holds no state of a jaxopt_kernels optimizer or of mixed_precision. Call "
+            "master_params(state, params) with the state that tx.init or tx.update returned."
         )
     masters = {path: x for own in ours for path, x in jax.tree.leaves_with_path(own.master)}
     leaves = dict(jax.tree.leaves_with_path(params))
     for path, master in masters.items():
         param = leaves.get(path)
-        if not precision.is_16_bit(getattr(param, "dtype", None)) or (
+        if not is_16_bit(getattr(param, "dtype", None)) or (
             jnp.shape(leaves[path]) != master.shape
         ):
             raise ValueError(
@@ -45,11 +45,11 @@ def master_params(state: Any, params: Any) -> Any:
                 "not a 16-bit array of that shape. Pass the params that this state steps."
             )
 
-    def widen(path: Any, param: Any) -> Any:
-        if not precision.is_16_bit(getattr(param, "dtype", None)):
+    def widen(path: Path, param: PyTree) -> PyTree:
+        if not is_16_bit(getattr(param, "dtype", None)):
             return param
         if path not in masters:
             return jnp.asarray(param, jnp.float32)
-        return precision.trusted_weights(jnp.asarray(masters[path]), jnp.asarray(param))
+        return storage.weights(jnp.asarray(param), jnp.asarray(masters[path]))
 
     return jax.tree.map_with_path(widen, params)

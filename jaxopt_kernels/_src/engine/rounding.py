@@ -2,17 +2,22 @@
 
 The noise is a hash of the seed, the step, the array and the element's index. Unlike `jax.random`,
 that is cheap enough to fuse into the step, and depends on no setting or version of JAX.
+native/math/rounding.h gives the same bits.
 """
 
 import functools
-from typing import Any
+import itertools
+import zlib
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.base.sharding import sharded_like
+from jaxopt_kernels._src.base.types import Axes, Path, Split
 
 
 def _mix(x: jax.Array) -> jax.Array:
@@ -22,24 +27,59 @@ def _mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def fold_in(key: Any, *numbers: Any) -> jax.Array:
+def fold_in(key: ArrayLike, *numbers: ArrayLike) -> jax.Array:
     """A new uint32 key for each sequence of integers."""
     for number in numbers:
         key = _mix(_mix(jnp.uint32(key) + np.uint32(0x9E3779B9)) ^ jnp.uint32(number))
-    return key
+    return jnp.asarray(key)
 
 
-def noise_like(x: jax.Array, key: jax.Array, shard: Any = 0) -> jax.Array:
-    """32 random bits for each element. `shard` is x's place among equal slices of axis 0."""
-    index = jnp.uint32(shard)
-    for axis, size in enumerate(x.shape):
-        shape = [size if i == axis else 1 for i in range(x.ndim)]
-        index = index * np.uint32(size % 2**32) + lax.broadcasted_iota(np.uint32, shape, axis)
-    return _mix(_mix(index ^ key) + key)
+def step_key(seed: ArrayLike, count: jax.Array) -> jax.Array:
+    return fold_in(0, seed, count)
+
+
+def path_hash(path: Path) -> int:
+    """Unlike a leaf's index, this is unique also among the parts of an optax.partition."""
+    return zlib.crc32(jax.tree_util.keystr(path, simple=True, separator="/").encode())
+
+
+def salt(path_hash: int, name: str) -> int:
+    """Sets the noise of one array, "param" or a slot, apart from that of all others."""
+    return zlib.crc32(name.encode(), path_hash)
+
+
+class Noise(NamedTuple):
+    """The noise of one leaf in one step."""
+
+    key: jax.Array
+    path_hash: int
+    row_axes: Axes  # The mapped axes over which the leaf is split, as if along its axis 0.
+
+    def rounded(self, x: jax.Array, dtype: DTypeLike, name: str) -> jax.Array:
+        """x in float32, ready for a plain cast to the 16-bit `dtype`."""
+        key = fold_in(self.key, np.uint32(salt(self.path_hash, name)))
+        index = whole_index(x.shape, (self.row_axes,), x.ndim)
+        return round_stochastically(dtype, x.astype(jnp.float32), _mix(_mix(index ^ key) + key))
+
+
+def whole_index(shape: tuple[int, ...], split: Split, rank: int) -> jax.Array:
+    """The flat index in the whole leaf of a shard's elements, modulo 2³².
+
+    It has only the first `rank` axes, and stands at position 0 of the others.
+    """
+    index = jnp.zeros((1,) * rank, np.uint32)
+    for axis, (size, over) in enumerate(itertools.zip_longest(shape or (1,), split)):
+        if over:
+            index = index * np.uint32(lax.axis_size(over)) + jnp.uint32(lax.axis_index(over))
+        index = index * np.uint32(size % 2**32)
+        if axis < rank:
+            lengths = [size if i == axis else 1 for i in range(rank)]
+            index = index + lax.broadcasted_iota(np.uint32, lengths, axis)
+    return index
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def round_stochastically(dtype: Any, x: jax.Array, noise: jax.Array) -> jax.Array:
+def round_stochastically(dtype: DTypeLike, x: jax.Array, noise: jax.Array) -> jax.Array:
     """Float32 x, moved to one of its two neighbours in `dtype` so that the mean is x."""
     info = jnp.finfo(dtype)
     dropped, size = 23 - info.nmant, jnp.abs(x)
@@ -51,5 +91,7 @@ def round_stochastically(dtype: Any, x: jax.Array, noise: jax.Array) -> jax.Arra
 
 
 @round_stochastically.defjvp
-def _round_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _round_jvp(
+    dtype: DTypeLike, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
     return round_stochastically(dtype, *primals), tangents[0]

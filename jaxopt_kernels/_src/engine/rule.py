@@ -1,29 +1,25 @@
 """What an optimizer's equations are given, and what they return."""
 
+import abc
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 
-from jaxopt_kernels._src.base.arguments import Scalar, is_known
-from jaxopt_kernels._src.base.collectives import AxisName
-from jaxopt_kernels._src.base.masks import Mask
-from jaxopt_kernels._src.engine.skipping import Skip, unless_skipped
+from jaxopt_kernels._src.base.arguments import is_known
+from jaxopt_kernels._src.base.types import Scalar, State
 from jaxopt_kernels._src.rows import operations as rows
 
+Class = TypeVar("Class", bound=type)
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """What all leaves share in one step. Its numbers have the leaves' real dtype."""
 
-    lr: Scalar
-    weight_decay: Scalar
-    t: jax.Array
-    skip: Skip
-    noise_key: jax.Array | None  # None unless rounding is stochastic.
-    axis_name: AxisName = dataclasses.field(metadata={"static": True})
+@dataclass_transform(frozen_default=True)
+def pytree(cls: Class) -> Class:
+    """Makes a frozen dataclass whose fields may be traced."""
+    jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    return cls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +30,12 @@ class Leaf:
     # A dense gradient, without ids; or the merged rows of a sparse one.
     grad_values: jax.Array
     grad_ids: jax.Array | None
-    slots: dict[str, jax.Array]
+    slots: dict[str, jax.Array]  # One that is by row has length 1 on every other axis.
+    lr: Scalar  # With the leaf's `lr_scale` and, once it is known, its trust ratio.
     weight_decay: Scalar
-    masks: dict[str, bool]
-    reading: int = 0  # See `rereading`.
-    # New state that is already known, and that `store` takes in place of what it is given.
-    settled: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    by_row: bool
+    # XLA would write out a look-up that two passes share, so the engine numbers them.
+    reading: int = 0
 
     @property
     def grad(self) -> jax.Array:
@@ -48,82 +44,56 @@ class Leaf:
             return self.grad_values
         return rows.spread(self.grad_ids, self.grad_values, self.param, self.reading)
 
-    def rereading(self) -> Self:
-        """This leaf for another pass. XLA would write out a look-up that two passes share."""
-        return dataclasses.replace(self, reading=self.reading + 1)
-
     def plus_decay(self, x: jax.Array) -> jax.Array:
         """x + wd·p."""
         return x if is_known(self.weight_decay, 0) else x + self.weight_decay * self.param
 
-    def shielded(self, step: Step) -> Self:
-        """This leaf without a skipped step's gradient, whose NaN would reach every derivative."""
-        return dataclasses.replace(self, grad_values=unless_skipped(step.skip, self.grad_values, 0))
-
-    def store(self, step: Step, **slots: jax.Array) -> Self:
-        """This leaf with new state, or with the old if the step is skipped.
-
-        Go on from the result's slots, not from the values passed in. Otherwise XLA computes them
-        again from the old state, and copies that state to keep it readable.
-        """
-        kept = {name: unless_skipped(step.skip, x, self.slots[name]) for name, x in slots.items()}
-        return dataclasses.replace(
-            self, slots=self.slots | {n: self.settled.get(n, kept[n]) for n in kept}
-        )
-
-
-class Move(NamedTuple):
-    """The outcome for one leaf: p += change. `log` is its entry in the rule's logged vector."""
-
-    change: jax.Array
-    leaf: Leaf
-    log: Scalar | None = None
+    def pooled(self, x: jax.Array) -> jax.Array:
+        """x itself or, if this leaf's state is by row, each row's mean."""
+        if not self.by_row:
+            return x
+        return jnp.sum(x, range(1, x.ndim), keepdims=True) / max(x.size // max(len(x), 1), 1)
 
 
 class Slot(NamedTuple):
-    """A state field shaped like the params. A `real` one is real for complex leaves too."""
+    """A field of the state that has an array for each parameter."""
 
+    equation: Callable[[Leaf], jax.Array]  # Its next value. The slots before it have theirs.
     initial: Scalar = 0.0
-    real: bool = False
+    real: bool = False  # Whether it is real for a complex leaf too.
+    by_row: bool = False  # Whether the leaves in the rule's row mask keep one value for each row.
+    read_by: str | None = None  # An earlier slot, never negative, that needs this one's old value.
 
 
-Equations = Callable[[Any, Step, list[Leaf]], list[Move]]
+class Rule(abc.ABC):
+    """An optimizer's equations. A subclass is a `pytree` of its checked numbers and flags.
 
+    A step has three phases. The slots advance. A leaf that has a trust ratio is measured, and the
+    engine adds the sums up across shards. Then each parameter moves.
+    """
 
-class Kernel(NamedTuple):
-    """A rule's native form. `step` runs wholly in it; `update` uses it to advance the state."""
+    name: ClassVar[str]  # Its kernel is jk_<name>.
+    state_type: ClassVar[type[State]]
 
-    name: str
-    numbers: Callable[[Any, Step], list[Scalar]]  # From the rule's `hyper`, in the C++'s order.
-    # The moves of leaves with settled slots, given the kernel's log. None where XLA is as fast.
-    finish: Callable[[Any, Step, list[Leaf], jax.Array], list[Move]] | None = None
-    selecting_mask: str | None = None  # Passed to the kernel.
-    excluding_mask: str | None = None  # Leaves for XLA.
+    @abc.abstractmethod
+    def slots(self) -> Mapping[str, Slot]:
+        """The fields of the state that these options use, in the order in which they advance."""
 
+    @abc.abstractmethod
+    def change(self, leaf: Leaf) -> jax.Array:
+        """What is added to the parameter, once the slots have advanced."""
 
-class Rule(NamedTuple):
-    """An optimizer, less everything that optimizers share."""
+    @abc.abstractmethod
+    def numbers(self) -> dict[str, Scalar]:
+        """What its arithmetic in native/math asks for."""
 
-    name: str
-    equations: Equations
-    hyper: Any  # A pytree of checked numbers and flags: the equations' first argument.
-    state_type: Any
-    slots: Mapping[str, Slot | None]  # None for a field that these options leave unused.
-    masks: Mapping[str, tuple[Mask, bool]] = {}  # Each with the value that None stands for.
-    logged_field: str | None = None
-    kernel: Kernel | None = None
+    def at(self, t: jax.Array) -> Self:
+        """This rule with the numbers of step t = 1, 2, ..., which all leaves share."""
+        return self
 
+    def measure(self, leaf: Leaf) -> tuple[jax.Array, ...]:
+        """The arrays whose sums give the trust ratio."""
+        raise NotImplementedError
 
-def leafwise(equations: Callable[[Any, Step, Leaf], Move]) -> Equations:
-    """Applies elementwise equations to each leaf."""
-
-    def move(hyper: Any, step: Step, leaf: Leaf) -> Move:
-        if leaf.grad_ids is not None:
-            # Each slot is a pass over the table, so each gets its own reading of the gradient. The
-            # equations are traced again for each, and only that slot's part of them stays live.
-            for name in leaf.slots:
-                stored = equations(hyper, step, leaf).leaf.slots[name]
-                leaf = dataclasses.replace(leaf.rereading(), settled=leaf.settled | {name: stored})
-        return equations(hyper, step, leaf)
-
-    return lambda hyper, step, leaves: [move(hyper, step, x.shielded(step)) for x in leaves]
+    def ratio(self, *sums: jax.Array) -> jax.Array:
+        raise NotImplementedError

@@ -1,85 +1,116 @@
-"""Deciding whether a step is skipped, and counting the skips."""
+"""Deciding whether a step is skipped, keeping what it would change, and counting the skips."""
 
-import functools
-from typing import Any
+import operator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
-from jaxopt_kernels._src.backend import dispatch, library
-from jaxopt_kernels._src.base.collectives import AxisName, any_shard
-from jaxopt_kernels._src.base.dtypes import compute_dtype, negative_zero
+from jaxopt_kernels._src.base import origins
+from jaxopt_kernels._src.base.collectives import any_shard
+from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient, negative_zero
 from jaxopt_kernels._src.base.sharding import sharded_like
-from jaxopt_kernels._src.rows.row_sparse import is_sparse, nonzero_part
+from jaxopt_kernels._src.base.types import AxisName, PyTree, Skip, State
+from jaxopt_kernels._src.rows.row_sparse import RowSparse, with_values
 
-# A boolean scalar, or None when the step is known to be applied.
-Skip = jax.Array | None
-
-
-def all_finite(tree: Any, *, axis_name: AxisName = None) -> jax.Array:
-    """Whether no leaf holds an inf or a NaN, on any shard of `axis_name`.
-
-    >>> import jax.numpy as jnp, jaxopt_kernels as jk
-    >>> bool(jk.all_finite({"w": jnp.array([1.0, jnp.inf])}))
-    False
-    """
-    leaves = [nonzero_part(leaf) for leaf in jax.tree.leaves(tree, is_sparse)]
-    return ~any_shard(~_are_finite(leaves, "auto"), axis_name)
-
-
-def _are_finite(arrays: list[jax.Array], backend: str) -> jax.Array:
-    def on_xla(arrays: list[jax.Array]) -> jax.Array:
-        flags = [jnp.isfinite(x).all() for x in arrays]
-        return functools.reduce(jnp.logical_and, flags, jnp.asarray(True))
-
-    def in_kernel(arrays: list[jax.Array]) -> jax.Array:
-        return library.call("jk_all_finite", arrays, [jax.ShapeDtypeStruct((), bool)])[0]
-
-    arrays = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
-    if not arrays or not all(x.dtype in library.FLOATS for x in arrays):
-        return on_xla(arrays)
-    return dispatch.call(backend, in_kernel, on_xla, jax.lax.stop_gradient(arrays))
+SKIP_COUNTERS = ("skipped", "consecutive_skips")
 
 
 def should_skip(
-    skip_update: Any, checked_grads: list[jax.Array] | None, axis_name: AxisName, backend: str
+    skip_update: ArrayLike | None, nonfinite: Skip = None, axis_name: AxisName = None
 ) -> Skip:
-    """Combines the user's flag with a finite check of `checked_grads`, unless that is None."""
-    skip = None
+    """Combines the user's flag with the outcome of a finite check, on all shards."""
+    skip = nonfinite
     if skip_update is not False and skip_update is not None:
-        skip = jnp.asarray(skip_update)
-        if skip.shape != ():
+        flag = jnp.asarray(skip_update)
+        if flag.shape != ():
             raise ValueError(
-                f"skip_update must be one flag for the whole step, got shape {skip.shape}. "
+                f"skip_update must be one flag for the whole step, got shape {flag.shape}. "
                 "Reduce it with jnp.any, or vmap the step."
             )
-        skip = skip.astype(bool)
-    if checked_grads is not None:
-        nonfinite = ~_are_finite(checked_grads, backend)
-        skip = nonfinite if skip is None else skip | nonfinite
+        skip = flag.astype(bool) if skip is None else skip | flag.astype(bool)
     return None if skip is None else any_shard(skip, axis_name)
 
 
-def unless_skipped(skip: Skip, applied: jax.Array, skipped: Any) -> jax.Array:
+def unless_skipped(skip: Skip, applied: jax.Array, skipped: ArrayLike) -> jax.Array:
     return applied if skip is None else jnp.where(skip, sharded_like(skipped, applied), applied)
 
 
-def update_unless_skipped(skip: Skip, update: jax.Array) -> jax.Array:
-    """The update, or -0.0 if the step is skipped."""
-    if skip is None:
+def update_unless_skipped(skip: Skip, update: PyTree) -> PyTree:
+    """One leaf's update, or -0.0 if the step is skipped."""
+    if skip is None or has_no_gradient(update):
         return update
+    if isinstance(update, RowSparse):
+        return with_values(update, update_unless_skipped(skip, update.values))
+    update = jnp.asarray(update)
     # Selected in 32 bits, since a bfloat16 constant loses the sign of its zero under jit.
     wide = compute_dtype(update.dtype)
     return unless_skipped(skip, update.astype(wide), negative_zero(wide)).astype(update.dtype)
 
 
-def advance_counters(skip: Skip, state: Any) -> dict[str, jax.Array]:
-    count, skipped, run = map(jnp.asarray, (state.count, state.skipped, state.consecutive_skips))
-    applied = {"count": optax.safe_increment(count), "skipped": skipped}
-    applied["consecutive_skips"] = jnp.zeros_like(run)
+def counts_skips(node: PyTree) -> bool:
+    return isinstance(node, tuple) and all(hasattr(node, name) for name in SKIP_COUNTERS)
+
+
+def note_held(flag: ArrayLike | None, new: State, old: State) -> None:
+    """Notes that `new` is `old` if the flag is true, but for its skip counters."""
+    if isinstance(flag, jax.Array):
+        _map_state(lambda x, before: origins.remember(x, origins.Kind.HELD, flag, before), new, old)
+
+
+def state_unless_skipped(skip: Skip, new: State, old: State, *, count_skips: bool) -> State:
+    """Any transformation's new state, or its old one if the step is skipped.
+
+    What has skipped by itself is left alone: to select it, XLA would copy it, even a whole table.
+    """
+
+    def select(x: jax.Array, before: jax.Array) -> jax.Array:
+        held = origins.recall(x, origins.Kind.HELD)
+        if x is before or (held and all(map(operator.is_, held.parts, (skip, before)))):
+            return x
+        return unless_skipped(skip, x, before)
+
     if skip is None:
-        return applied
-    held = {"count": count, "skipped": optax.safe_increment(skipped)}
-    held["consecutive_skips"] = optax.safe_increment(run)
-    return jax.tree.map(functools.partial(jnp.where, skip), held, applied)
+        return new
+    return _map_state(select, new, old) if count_skips else jax.tree.map(select, new, old)
+
+
+def _map_state(function: Callable[[jax.Array, jax.Array], object], new: State, old: State) -> State:
+    """`jax.tree.map` over two states, which passes over the skip counters of the first."""
+
+    def visit(node: PyTree, before: PyTree) -> PyTree:
+        if not counts_skips(node):
+            return function(node, before)
+        others = [name for name in node._fields if name not in SKIP_COUNTERS]
+        return node._replace(
+            **{n: _map_state(function, getattr(node, n), getattr(before, n)) for n in others}
+        )
+
+    return jax.tree.map(visit, new, old, is_leaf=counts_skips)
+
+
+def counter(state: State, name: str) -> jax.Array:
+    value = jnp.asarray(getattr(state, name))
+    if value.dtype.itemsize < 4:
+        raise TypeError(
+            f"state.{name} is {value.dtype}, in which it would soon stop counting. Cast it back to "
+            "int32, and leave a state's counters out when you cast its arrays."
+        )
+    return value
+
+
+def next_count(skip: Skip, state: State) -> jax.Array:
+    count = counter(state, "count")
+    return unless_skipped(skip, optax.safe_increment(count), count)
+
+
+def next_skip_counters(skip: Skip, state: State) -> dict[str, jax.Array]:
+    skipped, run = (counter(state, name) for name in SKIP_COUNTERS)
+    if skip is None:
+        return {"skipped": skipped, "consecutive_skips": jnp.zeros_like(run)}
+    return {
+        "skipped": jnp.where(skip, optax.safe_increment(skipped), skipped),
+        "consecutive_skips": jnp.where(skip, optax.safe_increment(run), jnp.zeros_like(run)),
+    }

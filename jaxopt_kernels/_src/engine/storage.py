@@ -1,117 +1,103 @@
-"""From leaves as they are stored to a rule's equations, and from their moves back."""
+"""How a float32 change reaches a stored parameter: through its master, or by rounding."""
 
-import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxopt_kernels._src.base import dtypes as precision
-from jaxopt_kernels._src.base.collectives import shard_index
-from jaxopt_kernels._src.engine.rounding import fold_in, noise_like, round_stochastically
-from jaxopt_kernels._src.engine.rule import Leaf, Move, Rule, Step
+from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit, negative_zero
+from jaxopt_kernels._src.base.sharding import sharded_like
+from jaxopt_kernels._src.base.types import PyTree, Skip
+from jaxopt_kernels._src.engine.rounding import Noise
 from jaxopt_kernels._src.engine.skipping import unless_skipped, update_unless_skipped
+from jaxopt_kernels._src.engine.trees import ParamTree
 
 
-class Stored(NamedTuple):
-    """One parameter with its gradient and state, in the dtypes that they came in."""
-
-    param: jax.Array
+class Moved(NamedTuple):
+    result: PyTree  # The new parameter if the change is applied, and otherwise its update.
     master: jax.Array | None
-    grad_values: jax.Array
-    grad_ids: jax.Array | None
-    slots: dict[str, jax.Array]
-    masks: dict[str, bool]
-    path_hash: int  # Sets its noise apart from that of other leaves.
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The dtype of its arithmetic."""
-        return precision.compute_dtype(self.param.dtype)
-
-    @property
-    def loses_digits(self) -> bool:
-        """Whether the parameter is rounded with no master to keep the rest."""
-        return self.master is None and precision.is_16_bit(self.param.dtype)
-
-    def widened(self, step: Step) -> Leaf:
-        weights = self.param
-        if self.master is not None:
-            weights = precision.trusted_weights(self.master, self.param)
-        return Leaf(
-            param=weights.astype(self.dtype),
-            grad_values=self.grad_values.astype(self.dtype),
-            grad_ids=self.grad_ids,
-            slots={name: x.astype(self._wide_dtype(x)) for name, x in self.slots.items()},
-            weight_decay=step.weight_decay if self.masks["weight_decay_mask"] else 0.0,
-            masks=self.masks,
-        )
-
-    def _wide_dtype(self, slot: jax.Array) -> np.dtype:
-        return self.dtype if jnp.iscomplexobj(slot) else precision.real_dtype(self.dtype)
 
 
-class Outcome(NamedTuple):
-    """A leaf after a step. `result` is its update or, if that is applied, its new parameter."""
-
-    result: jax.Array
-    master: jax.Array | None
-    slots: dict[str, jax.Array]
+def master_dtypes(tree: ParamTree, master_weights: bool) -> list[np.dtype | None]:
+    wide = np.dtype(np.float32) if master_weights else None
+    return [wide if is_16_bit(param.dtype) else None for param in tree.leaves]
 
 
-# The outcome of each leaf, and the vector of their logged numbers if the rule has one.
-Advanced = tuple[list[Outcome], jax.Array | None]
+def initial_masters(tree: ParamTree, master_weights: bool) -> PyTree:
+    """A float32 copy at each 16-bit leaf and None at the others; or None if there is no copy."""
+    dtypes = master_dtypes(tree, master_weights)
+    # optax.tree.map_params finds param-shaped fields by passing a tree without leaves.
+    if dtypes and all(dtype is None for dtype in dtypes):
+        return None
+    pairs = zip(tree.leaves, dtypes, strict=True)
+    return tree.structure.unflatten(None if d is None else param.astype(d) for param, d in pairs)
 
 
-def advance(rule: Rule, apply: bool, hyper: Any, step: Step, leaves: list[Stored]) -> Advanced:
-    """The definition of a step, for leaves of one precision."""
-    moves = rule.equations(hyper, step, [leaf.widened(step) for leaf in leaves])
-    outcomes = [outcome(step, *pair, apply) for pair in zip(leaves, moves, strict=True)]
-    if not rule.logged_field:
-        return outcomes, None
-    return outcomes, jnp.stack([jnp.asarray(move.log, jnp.float32) for move in moves])
+def weights(param: jax.Array, master: jax.Array | None = None) -> jax.Array:
+    """The parameter in float32 or wider.
+
+    That is the master where it still casts to the parameter. Elsewhere the parameter was edited.
+    """
+    if master is None:
+        return param.astype(compute_dtype(param.dtype))
+    param = sharded_like(param, master)
+    current = _bits(master.astype(param.dtype)) == _bits(param)
+    return jnp.where(current, master, param.astype(master.dtype))
 
 
-def outcome(step: Step, old: Stored, move: Move, apply: bool) -> Outcome:
-    def on_grid(x: jax.Array, dtype: Any, name: str) -> jax.Array:
-        """x, ready for a plain cast to `dtype`."""
-        if step.noise_key is None or not precision.is_16_bit(dtype):
-            return x
-        key = fold_in(step.noise_key, np.uint32(zlib.crc32(name.encode(), old.path_hash)))
-        noise = noise_like(x, key, shard_index(step.axis_name, old.param))
-        return round_stochastically(dtype, x.astype(jnp.float32), noise)
-
-    def stored(name: str, x: jax.Array) -> jax.Array:
-        before = old.slots[name]
-        if x.dtype == before.dtype:
-            return x
-        return unless_skipped(
-            step.skip, on_grid(x, before.dtype, name).astype(before.dtype), before
-        )
-
-    param, master, goal = old.param, old.master, None
+def move(
+    param: jax.Array,
+    master: jax.Array | None,
+    change: jax.Array,
+    *,
+    noise: Noise | None,
+    skip: Skip,
+    apply: bool,
+) -> Moved:
+    goal = None
     if master is not None:
-        goal = master = unless_skipped(step.skip, move.leaf.param + move.change, master)
-    elif old.loses_digits and step.noise_key is not None:
-        goal = on_grid(move.leaf.param + move.change, param.dtype, "param")
-    slots = {name: stored(name, x) for name, x in move.leaf.slots.items()}
+        goal = master = unless_skipped(skip, weights(param, master) + change, master)
+    elif noise is not None and is_16_bit(param.dtype):
+        goal = noise.rounded(weights(param) + change, param.dtype, "param")
     if apply:
-        moved = (
-            param + move.change.astype(param.dtype) if goal is None else goal.astype(param.dtype)
-        )
-        return Outcome(unless_skipped(step.skip, moved, param), master, slots)
-    update = (
-        move.change.astype(param.dtype) if goal is None else precision.update_towards(goal, param)
-    )
-    return Outcome(update_unless_skipped(step.skip, update), master, slots)
+        new = param + change.astype(param.dtype) if goal is None else goal.astype(param.dtype)
+        return Moved(unless_skipped(skip, new, param), master)
+    update = change.astype(param.dtype) if goal is None else _update_towards(goal, param)
+    return Moved(update_unless_skipped(skip, update), master)
 
 
-def joined(parts: list[Advanced], positions: list[int]) -> Advanced:
-    """The parts as one, in tree order, given the position of each of their leaves."""
-    if len(parts) == 1:
-        return parts[0]
-    order = np.argsort(positions)
-    outcomes = [x for part, _ in parts for x in part]
-    logs = [log for _, log in parts if log is not None]
-    return [outcomes[i] for i in order], jnp.concatenate(logs)[order] if logs else None
+def stored_slot(
+    new: jax.Array, old: jax.Array, name: str, *, noise: Noise | None, skip: Skip
+) -> jax.Array:
+    """A slot's new value, which already allows for `skip`, in the shape and dtype of the old."""
+    new = new.reshape(old.shape)
+    if new.dtype == old.dtype:
+        return new
+    if noise is not None and is_16_bit(old.dtype):
+        new = noise.rounded(new, old.dtype, name)
+    return unless_skipped(skip, new.astype(old.dtype), old)
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.uint16)
+
+
+@jax.custom_jvp
+def _update_towards(master: jax.Array, param: jax.Array) -> jax.Array:
+    """The float32 update that takes a 16-bit parameter to its master's cast."""
+    bits = _bits(master.astype(param.dtype))
+    # Widened by way of its bits, since XLA may drop a cast that is followed by its inverse.
+    magnitude = lax.bitcast_convert_type(bits & 0x7FFF, param.dtype).astype(master.dtype)
+    rounded = jnp.where(bits > 0x7FFF, -magnitude, magnitude)
+    wide = sharded_like(param, master).astype(master.dtype)
+    return jnp.where(rounded == wide, negative_zero(master.dtype), rounded - wide)
+
+
+@_update_towards.defjvp
+def _update_towards_jvp(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    master_dot, param_dot = tangents
+    return _update_towards(*primals), master_dot - param_dot.astype(master_dot.dtype)

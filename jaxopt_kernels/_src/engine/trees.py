@@ -1,49 +1,90 @@
 """Flattens parameters, gradients and state, and says precisely where they disagree."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import keystr
+from jax.typing import ArrayLike
 
-from jaxopt_kernels._src.base import dtypes as precision
+from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient
+from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
 
 _LEAVE_OUT = "Cast it or, if it is not trained, leave it out: make it None, or use optax.masked."
+_OTHER_STATE = (
+    "The state must come from this optimizer's init, on params of the same shapes, and with the "
+    "same state_dtype and other options."
+)
+_OTHER_MASTERS = (
+    "If you have cast the params or changed master_weights, this keeps the rest of the state: "
+    "state._replace(master=tx.init(params).master). If applying an update changed a parameter's "
+    "dtype, apply it with jk.step."
+)
 
 
-def float_leaf(name: str, path: Any, leaf: Any, fix: str = _LEAVE_OUT) -> jax.Array:
-    """The leaf as an array that an optimizer can step."""
+class ArrayType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def float_leaf(name: str, path: Path, leaf: Any, fix: str = _LEAVE_OUT) -> jax.Array:
+    """The leaf as an array that an optimizer can step or, if it is a gradient, can step by."""
     dtype = getattr(leaf, "dtype", type(leaf))
-    if dtype in (float, complex) or (hasattr(leaf, "dtype") and _is_steppable(dtype)):
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            return jnp.zeros_like(leaf)
-        array = jnp.asarray(leaf)
-        return array.astype(array.dtype) if array.weak_type else array
+    is_float = hasattr(leaf, "dtype") and jnp.issubdtype(dtype, jnp.inexact)
+    if dtype in (float, complex) or (is_float and (dtype.itemsize >= 2 or name == "grads")):
+        return _any_leaf(leaf)
     raise TypeError(
         f"{name}{keystr(path)} must be float16, bfloat16, float32, float64 or complex, got "
         f"{getattr(dtype, '__name__', dtype)}. {fix}"
     )
 
 
-def _is_steppable(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 2
+def _any_leaf(leaf: Any) -> jax.Array:
+    if has_no_gradient(leaf):
+        return leaf
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jnp.zeros_like(leaf)
+    array = _as_array(leaf)
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+
+def _is_complex(x: jax.Array) -> bool:
+    return x.dtype in (np.complex64, np.complex128)
+
+
+def _as_array(leaf: ArrayLike) -> jax.Array:
+    return leaf if isinstance(leaf, jax.core.Tracer) else jnp.asarray(leaf)
+
+
+def _in_device_memory(x: jax.Array) -> jax.Array:
+    device = jax.memory.Space.Device
+    return x if jax.typeof(x).memory_space == device else jax.device_put(x, device)
 
 
 class ParamTree:
     """The leaves of `params`, against which other trees are checked."""
 
-    def __init__(self, params: Any, *, allow_frozen: bool = False) -> None:
+    def __init__(
+        self, params: Params, *, allow_frozen: bool = False, in_device_memory: bool = False
+    ) -> None:
         """With `allow_frozen`, dense leaves of any dtype pass: an inner mask may leave them out."""
-        self._as_array: Any = (
-            (lambda _, __, leaf: jnp.asarray(leaf)) if allow_frozen else float_leaf
+        self._as_array: Callable[[str, Path, Any], jax.Array] = (
+            (lambda _, __, leaf: _any_leaf(leaf)) if allow_frozen else float_leaf
         )
         self.structure: Any
         keyed, self.structure = jax.tree.flatten_with_path(params)
         self.paths = [path for path, _ in keyed]
         self.leaves = [self._as_array("params", path, leaf) for path, leaf in keyed]
+        if in_device_memory:
+            self.leaves = list(map(_in_device_memory, self.leaves))
 
-    def grads(self, grads: Any) -> list[Any]:
+    def grads(self, grads: Grads) -> list[Any]:
         fix = "Pass the gradient taken with respect to these params; it is never broadcast."
         leaves = self._flatten_alike("grads", grads, fix)
         arrays = []
@@ -60,7 +101,7 @@ class ParamTree:
                     f"grads{keystr(path)} has shape {grad.shape}, but its parameter has shape "
                     f"{param.shape}. {fix}"
                 )
-            if jnp.iscomplexobj(grad) and not jnp.iscomplexobj(param):
+            if _is_complex(grad) and not _is_complex(param):
                 raise TypeError(
                     f"grads{keystr(path)} is complex, but its parameter is {param.dtype}. "
                     "Pass the real part, or make the parameter complex."
@@ -68,35 +109,43 @@ class ParamTree:
             arrays.append(grad)
         return arrays
 
-    def slot(self, name: str, tree: Any, dtypes: list[Any]) -> list[Any]:
-        """The leaves of a state field, which has an array wherever `dtypes` is not None."""
-        fix = (
-            "The state must come from this optimizer's init, on params of the same shapes and "
-            "dtypes, and with the same state_dtype and master_weights. If applying an update "
-            "changed a parameter's dtype, apply it with jk.step."
+    def slot(
+        self, name: str, tree: PyTree, types: Sequence[ArrayType | None], fix: str = _OTHER_STATE
+    ) -> list[Any]:
+        """The leaves of a state field, which has an array wherever `types` is not None."""
+        leaves = (
+            [None] * len(types)
+            if tree is None
+            else self.flatten(f"state.{name}", tree, _OTHER_STATE)
         )
-        if tree is None:
-            leaves = [None] * len(dtypes)
-        else:
-            try:
-                leaves = self.structure.flatten_up_to(tree)
-            except ValueError:
-                leaves = self._flatten_alike(f"state.{name}", tree, fix)
-        arrays = [None if leaf is None else jnp.asarray(leaf) for leaf in leaves]
-        for path, param, array, dtype in zip(self.paths, self.leaves, arrays, dtypes, strict=True):
-            found = None if array is None else f"{array.dtype}{list(array.shape)}"
-            expected = None if dtype is None else f"{dtype}{list(param.shape)}"
+        arrays = [None if leaf is None else _as_array(leaf) for leaf in leaves]
+        for path, param, array, expected in zip(
+            self.paths, self.leaves, arrays, types, strict=True
+        ):
+            found = None if array is None else ArrayType(array.shape, array.dtype)
             if found != expected:
                 raise ValueError(
                     f"state.{name}{keystr(path)} is {found}, but its {param.dtype} parameter "
-                    f"needs {expected}. {fix}"
+                    f"needs {expected}. {fix if None in (found, expected) else _OTHER_STATE}"
                 )
         return arrays
 
-    def compute_dtypes(self) -> list[Any]:
-        return [precision.compute_dtype(leaf.dtype) for leaf in self.leaves]
+    def masters(self, tree: PyTree, dtypes: list[np.dtype | None]) -> list[jax.Array | None]:
+        pairs = zip(self.leaves, dtypes, strict=True)
+        types = [None if dtype is None else ArrayType(param.shape, dtype) for param, dtype in pairs]
+        return self.slot("master", tree, types, _OTHER_MASTERS)
 
-    def _flatten_alike(self, name: str, tree: Any, fix: str) -> list[Any]:
+    def flatten(self, name: str, tree: PyTree, fix: str) -> list[Any]:
+        """What a tree holds at each leaf of the params."""
+        try:
+            return self.structure.flatten_up_to(tree)
+        except ValueError:
+            return self._flatten_alike(name, tree, fix)
+
+    def compute_dtypes(self) -> list[np.dtype]:
+        return [compute_dtype(leaf.dtype) for leaf in self.leaves]
+
+    def _flatten_alike(self, name: str, tree: PyTree, fix: str) -> list[Any]:
         keyed, structure = jax.tree.flatten_with_path(tree, is_sparse)
         if structure == self.structure:
             return [leaf for _, leaf in keyed]

@@ -1,6 +1,7 @@
 """Batch normalization, as a function from running statistics to new ones."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,12 @@ from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.base.arguments import (
     FRACTION,
     NON_NEGATIVE,
-    Scalar,
     as_dtype,
     flag,
     number,
 )
-from jaxopt_kernels._src.base.collectives import AxisName
 from jaxopt_kernels._src.base.sharding import sharded_like
+from jaxopt_kernels._src.base.types import AxisName, Scalar
 from jaxopt_kernels._src.norm.moments import Batch, Moments
 from jaxopt_kernels._src.norm.normalize import by_batch, by_statistics
 
@@ -91,7 +91,8 @@ def batch_norm(
         mask: Booleans of x's rank that broadcast to it. Positions that are False count for
             nothing, give y = 0 and get no gradient.
         axis_name: The mapped axis over which the batch is split.
-        backend: "xla", or "auto" for a native CPU kernel where there is one.
+        backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
+            where none does.
 
     Returns:
         y, in x's dtype, and the new running statistics, which carry no gradient. A channel whose
@@ -122,7 +123,7 @@ def batch_norm(
     return y, lax.stop_gradient(stats)
 
 
-def _check_stats_dtype(name: str, dtype: Any) -> None:
+def _check_stats_dtype(name: str, dtype: jnp.dtype) -> None:
     if dtype not in (jnp.float32, jnp.float64):
         raise TypeError(
             f"{name} must be float32 or float64, got {dtype}: in 16 bits a running average stops "
@@ -130,11 +131,13 @@ def _check_stats_dtype(name: str, dtype: Any) -> None:
         )
 
 
-def _checked_stats(stats: Any, batch: Batch) -> BatchNormStats:
+def _checked_stats(stats: object, batch: Batch) -> BatchNormStats:
     if not isinstance(stats, tuple | list) or len(stats) != 2:
+        fix = "Make one with batch_norm_init."
+        if isinstance(stats, Mapping):
+            fix = 'To keep these statistics, pass jk.BatchNormStats(stats["mean"], stats["var"]).'
         raise TypeError(
-            f"stats must be a BatchNormStats(mean, var), got {type(stats).__name__}. "
-            "Make one with batch_norm_init."
+            f"stats must be a BatchNormStats(mean, var), got {type(stats).__name__}. {fix}"
         )
     checked = BatchNormStats(*map(jnp.asarray, stats))
     for name, array in checked._asdict().items():

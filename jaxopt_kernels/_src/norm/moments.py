@@ -9,8 +9,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.arrays import boolean_mask, real_array
-from jaxopt_kernels._src.base.collectives import AxisName, split_axes
+from jaxopt_kernels._src.base.collectives import split_axes
 from jaxopt_kernels._src.base.dtypes import compute_dtype
+from jaxopt_kernels._src.base.types import AxisName
 
 
 class Moments(NamedTuple):

@@ -2,14 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._src.backend import dispatch, library
 from jaxopt_kernels._src.norm.moments import Batch, Moments
+
+SUBJECT = "batch_norm on x"
+
+
+def affine(x: jax.Array, pivot: jax.Array, gain: jax.Array, shift: jax.Array) -> jax.Array:
+    return (x - pivot) * gain + shift
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +38,9 @@ class Passes:
         pivot, residual, var = self._run("jk_channel_moments", on_xla, [x], vectors=3)
         return Moments(pivot, residual, var, jnp.full((1,) * x.ndim, self.n, var.dtype))
 
-    def cotangent_sums(self, x: jax.Array, dy: jax.Array, pivot: jax.Array) -> tuple[Any, ...]:
+    def cotangent_sums(
+        self, x: jax.Array, dy: jax.Array, pivot: jax.Array
+    ) -> tuple[jax.Array, ...]:
         """Σ dy·(x - pivot) and Σ dy."""
 
         def on_xla(*arrays: jax.Array) -> Sequence[jax.Array]:
@@ -48,7 +55,7 @@ class Passes:
 
         def on_xla(*arrays: jax.Array) -> Sequence[jax.Array]:
             x, pivot, gain, shift, *extra = map(jnp.float32, arrays)
-            y = (x - pivot) * gain + shift
+            y = affine(x, pivot, gain, shift)
             return [(y + extra[0] * extra[1] if extra else y).astype(arrays[0].dtype)]
 
         return self._run("jk_channel_affine", on_xla, [x, *others])[0]
@@ -58,15 +65,23 @@ class Passes:
         shape = [n if i == self.axis else 1 for i, n in enumerate(self.shape)]
         return jax.ShapeDtypeStruct(shape, jnp.float32)
 
-    def _run(self, name: str, on_xla: Any, arrays: list[Any], vectors: int = 0) -> Any:
+    def _run(
+        self,
+        name: str,
+        on_xla: Callable[..., Sequence[jax.Array]],
+        arrays: list[jax.Array],
+        vectors: int = 0,
+    ) -> Sequence[jax.Array]:
         """The results are this many channel vectors, or else one array like the first."""
         before, (channels, *after) = self.shape[: self.axis], self.shape[self.axis :]
         sizes = math.prod(before), channels, math.prod(after)
 
         def in_kernel(*arrays: jax.Array) -> Sequence[jax.Array]:
-            return list(library.call(name, arrays, [self._vector] * vectors or arrays[:1], sizes))
+            return library.call(
+                name, arrays, [self._vector] * vectors or arrays[:1], options={"sizes": sizes}
+            )
 
         # XLA is faster where few elements in a row share a channel, or a map has few channels.
         short = 1 < sizes[2] < 16 or (not vectors and sizes[2] == 1 and channels < 32)
         backend = "xla" if short and self.backend == "auto" else self.backend
-        return dispatch.call(backend, in_kernel, on_xla, *arrays)
+        return dispatch.call(backend, SUBJECT, in_kernel, on_xla, *arrays)

@@ -1,29 +1,20 @@
 """LAMB: Adam's direction, scaled for each layer to the size of its weights."""
 
-import math
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_kernels._src.backend.xla_cpu import fused_sums
-from jaxopt_kernels._src.base.arguments import (
-    BELOW_ONE,
-    NON_NEGATIVE,
-    POSITIVE,
-    Scalar,
-    number,
-    optional_number,
-)
-from jaxopt_kernels._src.base.collectives import AxisName, split_axes
-from jaxopt_kernels._src.base.masks import Mask, guard_mask_functions
-from jaxopt_kernels._src.base.numerics import divide, one_minus_power, sqrt, square
-from jaxopt_kernels._src.engine.optimizer import LearningRate, Optimizer
-from jaxopt_kernels._src.engine.rule import Kernel, Leaf, Move, Rule, Slot, Step
+from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, POSITIVE, optional_number
+from jaxopt_kernels._src.base.masks import guard_mask_functions
+from jaxopt_kernels._src.base.numerics import square
+from jaxopt_kernels._src.base.types import AxisName, LearningRate, Mask, Params, Scalar, Scales
+from jaxopt_kernels._src.engine.optimizer import Optimizer
+from jaxopt_kernels._src.engine.options import NamedMask, Options
+from jaxopt_kernels._src.engine.rule import Leaf, pytree
+from jaxopt_kernels._src.optimizers.adamw import AdamW, Moments
 
 
 class LambState(NamedTuple):
@@ -36,91 +27,36 @@ class LambState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     skipped: jax.Array
     consecutive_skips: jax.Array
-    master: Any
-    mu: Any
-    nu: Any
+    master: Params
+    mu: Params
+    nu: Params
     trust_ratio: jax.Array
 
 
-class _Hyper(NamedTuple):
-    b1: Scalar
-    b2: Scalar
-    eps: Scalar
+@pytree
+class Lamb(AdamW):
+    """AdamW, in which the engine multiplies a leaf's rate by its ratio."""
+
+    name = "lamb"
+    state_type = LambState
+
     min_ratio: Scalar | None
     max_ratio: Scalar | None
 
+    def measure(self, leaf: Leaf) -> tuple[jax.Array, ...]:
+        return square(leaf.param), square(self.direction(leaf))
 
-def _equations(h: _Hyper, step: Step, leaves: list[Leaf]) -> list[Move]:
-    debias = _debias(h, step)
-    advanced, squares = [], []
-    for leaf in (x.shielded(step) for x in leaves):
-        m = h.b1 * leaf.slots["mu"] + (1 - h.b1) * leaf.grad
-        v = h.b2 * leaf.slots["nu"] + (1 - h.b2) * square(leaf.rereading().grad)
-        leaf = leaf.store(step, mu=m, nu=v)
-        m, v = leaf.slots["mu"], leaf.slots["nu"]
-        u = leaf.plus_decay(divide(m * debias[0], sqrt(v * debias[1]) + h.eps, h.eps))
-        advanced.append(leaf)
-        squares.append((square(leaf.param), square(u)))
-    tables = [leaf.grad_ids is not None for leaf in leaves]
-    squared_norms = fused_sums(squares, list(map(_is_sliced, leaves)), tables)
-    ratios = [_trust_ratio(h, step, *pair) for pair in zip(advanced, squared_norms, strict=True)]
-    return _moves(h, step, advanced, ratios)
+    def ratio(self, *sums: jax.Array) -> jax.Array:
+        pp, uu = sums
+        usable = (pp > 0) & (uu > 0)
+        r = jnp.sqrt(jnp.where(usable, pp, 1)) / jnp.sqrt(jnp.where(usable, uu, 1))
+        if self.min_ratio is None and self.max_ratio is None:
+            return r
+        return jnp.clip(r, self.min_ratio, self.max_ratio)
 
-
-def _moves(h: _Hyper, step: Step, leaves: list[Leaf], ratios: Iterable[Scalar]) -> list[Move]:
-    """The second pass, from the new moments."""
-    debias = _debias(h, step)
-    root_debias = jnp.sqrt(debias[1])
-    moves = []
-    for leaf, r in zip(leaves, ratios, strict=True):
-        # u again, with its root taken differently: XLA would store an equal expression between
-        # the two passes, which costs more than computing it twice.
-        m, v = leaf.slots["mu"], leaf.slots["nu"]
-        u = leaf.plus_decay(divide(m * debias[0], sqrt(v) * root_debias + h.eps, h.eps))
-        moves.append(Move(-step.lr * r * u, leaf, _logged(step, leaf, r)))
-    return moves
-
-
-def _debias(h: _Hyper, step: Step) -> tuple[jax.Array, jax.Array]:
-    return 1 / one_minus_power(h.b1, step.t), 1 / one_minus_power(h.b2, step.t)
-
-
-def _is_sliced(leaf: Leaf) -> bool:
-    return leaf.masks["per_slice_mask"] and leaf.param.ndim > 0
-
-
-def _trust_ratio(h: _Hyper, step: Step, leaf: Leaf, squared_norms: tuple[jax.Array, ...]) -> Scalar:
-    """r, shaped to scale the leaf."""
-    if not leaf.masks["trust_ratio_mask"] or leaf.param.size == 0:
-        return 1.0
-    shards = split_axes(step.axis_name, leaf.param, leaf.grad_values)
-    pp, uu = squared_norms if _is_sliced(leaf) else lax.psum(squared_norms, shards)
-    usable = (pp > 0) & (uu > 0)
-    r = jnp.sqrt(jnp.where(usable, pp, 1)) / jnp.sqrt(jnp.where(usable, uu, 1))
-    if h.min_ratio is not None or h.max_ratio is not None:
-        r = jnp.clip(r, h.min_ratio, h.max_ratio)
-    return jnp.expand_dims(r, range(1, leaf.param.ndim)) if _is_sliced(leaf) else r
-
-
-def _logged(step: Step, leaf: Leaf, r: Scalar) -> Scalar:
-    if not jnp.ndim(r):
-        return r
-    return lax.pmean(jnp.mean(r), split_axes(step.axis_name, leaf.param, leaf.grad_values))
-
-
-def _kernel_numbers(h: _Hyper, step: Step) -> list[Scalar]:
-    low = 0.0 if h.min_ratio is None else h.min_ratio
-    high = math.inf if h.max_ratio is None else h.max_ratio
-    return [h.b1, 1 - h.b1, h.b2, 1 - h.b2, *_debias(h, step), h.eps, low, high, step.lr]
-
-
-_KERNEL = Kernel(
-    "jk_lamb",
-    _kernel_numbers,
-    finish=_moves,
-    selecting_mask="trust_ratio_mask",
-    excluding_mask="per_slice_mask",
-)
+    def numbers(self) -> dict[str, Scalar]:
+        bounds = {"min_ratio": self.min_ratio, "max_ratio": self.max_ratio}
+        return super().numbers() | {name: x for name, x in bounds.items() if x is not None}
 
 
 @guard_mask_functions
@@ -143,11 +79,14 @@ def lamb(
     seed: ArrayLike = 0,
     axis_name: AxisName = None,
     backend: str = "auto",
+    max_grad_norm: ArrayLike | None = None,
+    lr_scale: Scales = None,
 ) -> optax.GradientTransformationExtraArgs:
     """LAMB: u = m̂ / (√v̂ + eps) + wd·p; p -= lr·r·u, with the trust ratio r = ‖p‖ / ‖u‖.
 
     m̂ and v̂ are Adam's bias-corrected moments. Each leaf has its own r, which is 1 unless both
-    norms are above 0.
+    norms are above 0. See You et al., "Large batch optimization for deep learning: training BERT in
+    76 minutes" (2020).
 
     Args:
         learning_rate: A number, or a schedule of the number of steps applied so far.
@@ -169,7 +108,14 @@ def lamb(
             small steps count on average. With masters and float32 state, there is nothing to round.
         seed: Chooses the noise of stochastic rounding.
         axis_name: The `shard_map` axis over which leaves are split, and norms summed.
-        backend: "xla", or "auto" for a native CPU kernel where there is one.
+        backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
+            where none does.
+        max_grad_norm: Clip the gradients to this global norm first, without writing them.
+        lr_scale: Multiplies each leaf's rate: a pytree (or prefix) of numbers, or a function of the
+            params that returns one. At 0 a leaf keeps its bits, and only its state advances.
+
+    Returns:
+        A transformation whose state is a `LambState`.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> tx, params = jk.lamb(0.1), jnp.array([3.0, 4.0])
@@ -177,40 +123,14 @@ def lamb(
     >>> print(f"{params[0]:.3f} {params[1]:.3f}, r = {state.trust_ratio[0]:.3f}")
     2.646 3.646, r = 3.536
     """
+    options = Options.among(locals())
     low = optional_number("min_trust_ratio", min_trust_ratio, NON_NEGATIVE)
     high = optional_number("max_trust_ratio", max_trust_ratio, POSITIVE)
     if isinstance(low, float) and isinstance(high, float) and low > high:
         raise ValueError(f"min_trust_ratio ({low}) must not exceed max_trust_ratio ({high}).")
-    hyper = _Hyper(
-        b1=number("b1", b1, BELOW_ONE),
-        b2=number("b2", b2, BELOW_ONE),
-        eps=number("eps", eps, NON_NEGATIVE),
-        min_ratio=low,
-        max_ratio=high,
-    )
-    rule = Rule(
-        "lamb",
-        _equations,
-        hyper,
-        LambState,
-        slots={"mu": Slot(), "nu": Slot(real=True)},
-        masks={
-            "trust_ratio_mask": (trust_ratio_mask, True),
-            "per_slice_mask": (per_slice_mask, False),
-        },
-        logged_field="trust_ratio",
-        kernel=_KERNEL,
-    )
     return Optimizer(
-        rule,
-        learning_rate,
-        weight_decay=weight_decay,
-        weight_decay_mask=weight_decay_mask,
-        skip_nonfinite=skip_nonfinite,
-        master_weights=master_weights,
-        state_dtype=state_dtype,
-        stochastic_rounding=stochastic_rounding,
-        seed=seed,
-        axis_name=axis_name,
-        backend=backend,
+        Lamb(Moments.checked(b1, b2, eps), low, high),
+        options,
+        ratio_mask=NamedMask.checked("trust_ratio_mask", trust_ratio_mask, default=True),
+        row_mask=NamedMask.checked("per_slice_mask", per_slice_mask, default=False),
     ).transformation()

@@ -1,25 +1,20 @@
 """Gradient descent with momentum."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_kernels._src.base.arguments import (
-    BELOW_ONE,
-    FRACTION,
-    POSITIVE,
-    Scalar,
-    flag,
-    is_known,
-    number,
-)
-from jaxopt_kernels._src.base.collectives import AxisName
-from jaxopt_kernels._src.base.masks import Mask, guard_mask_functions
-from jaxopt_kernels._src.engine.optimizer import LearningRate, Optimizer
-from jaxopt_kernels._src.engine.rule import Kernel, Leaf, Move, Rule, Slot, Step, leafwise
+from jaxopt_kernels._src.base.arguments import BELOW_ONE, FRACTION, POSITIVE, flag, is_known, number
+from jaxopt_kernels._src.base.masks import guard_mask_functions
+from jaxopt_kernels._src.base.types import AxisName, LearningRate, Mask, Params, Scalar, Scales
+from jaxopt_kernels._src.engine.optimizer import Optimizer
+from jaxopt_kernels._src.engine.options import Options
+from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
 
 
 class MomentumState(NamedTuple):
@@ -28,8 +23,8 @@ class MomentumState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     skipped: jax.Array
     consecutive_skips: jax.Array
-    master: Any
-    trace: Any
+    master: Params
+    trace: Params
 
 
 class Velocity(NamedTuple):
@@ -38,36 +33,51 @@ class Velocity(NamedTuple):
     beta: Scalar
     nesterov: bool
     lr_in_momentum: bool
-    dampening: Scalar = 0.0
+    damping: Scalar = 1.0
 
-    def move(self, step: Step, leaf: Leaf, g: jax.Array) -> Move:
-        push = -step.lr * g if self.lr_in_momentum else g
-        damped = push if is_known(self.dampening, 0) else self._damping(step) * push
-        leaf = leaf.store(step, trace=self.beta * leaf.slots["trace"] + damped)
+    def advanced(self, leaf: Leaf, g: jax.Array) -> jax.Array:
+        push = self._push(leaf, g)
+        return self.beta * leaf.slots["trace"] + (
+            push if is_known(self.damping, 1) else self.damping * push
+        )
+
+    def change(self, leaf: Leaf, gradient: Callable[[Leaf], jax.Array]) -> jax.Array:
         v = leaf.slots["trace"]
-        heading = self.beta * v + push if self.nesterov else v
-        change = heading if self.lr_in_momentum else -step.lr * heading
-        return Move(change, leaf)
+        heading = self.beta * v + self._push(leaf, gradient(leaf)) if self.nesterov else v
+        return heading if self.lr_in_momentum else -leaf.lr * heading
 
-    def kernel_numbers(self, step: Step) -> list[Scalar]:
-        push, pace = (-step.lr, 1.0) if self.lr_in_momentum else (1.0, -step.lr)
-        return [self.beta, push, self._damping(step), float(self.nesterov), pace]
-
-    def _damping(self, step: Step) -> Scalar:
-        return 1.0 if is_known(self.dampening, 0) else jnp.where(step.t > 1, 1 - self.dampening, 1)
+    def _push(self, leaf: Leaf, g: jax.Array) -> jax.Array:
+        return -leaf.lr * g if self.lr_in_momentum else g
 
 
-class _Hyper(NamedTuple):
-    batch_size: Scalar
+@pytree
+class Momentum(Rule):
+    name = "momentum"
+    state_type = MomentumState
+
     velocity: Velocity
+    batch_size: Scalar
+    dampening: Scalar
 
+    def at(self, t: jax.Array) -> Self:
+        if is_known(self.dampening, 0):
+            return self
+        damping = jnp.where(t > 1, 1 - self.dampening, jnp.ones_like(t))
+        return dataclasses.replace(self, velocity=self.velocity._replace(damping=damping))
 
-def _equations(h: _Hyper, step: Step, leaf: Leaf) -> Move:
-    g = leaf.grad if is_known(h.batch_size, 1) else leaf.grad / h.batch_size
-    return h.velocity.move(step, leaf, leaf.plus_decay(g))
+    def slots(self) -> dict[str, Slot]:
+        return {"trace": Slot(lambda leaf: self.velocity.advanced(leaf, self._gradient(leaf)))}
 
+    def change(self, leaf: Leaf) -> jax.Array:
+        return self.velocity.change(leaf, self._gradient)
 
-_KERNEL = Kernel("jk_momentum", lambda h, step: [h.batch_size, *h.velocity.kernel_numbers(step)])
+    def numbers(self) -> dict[str, Scalar]:
+        return {"batch_size": self.batch_size, **self.velocity._asdict()}
+
+    def _gradient(self, leaf: Leaf) -> jax.Array:
+        return leaf.plus_decay(
+            leaf.grad if is_known(self.batch_size, 1) else leaf.grad / self.batch_size
+        )
 
 
 @guard_mask_functions
@@ -88,8 +98,13 @@ def momentum(
     seed: ArrayLike = 0,
     axis_name: AxisName = None,
     backend: str = "auto",
+    max_grad_norm: ArrayLike | None = None,
+    lr_scale: Scales = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Momentum: v = β·v - lr·g; p += v, where g = grad / batch_size + wd·p.
+
+    See Sutskever et al., "On the importance of initialization and momentum in deep learning"
+    (2013).
 
     Args:
         learning_rate: A number, or a schedule of the number of steps applied so far.
@@ -108,8 +123,15 @@ def momentum(
         stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
             small steps count on average. With masters and float32 state, there is nothing to round.
         seed: Chooses the noise of stochastic rounding.
-        axis_name: The `shard_map` axis over which leaves are split.
-        backend: "xla", or "auto" for a native CPU kernel where there is one.
+        axis_name: The `shard_map` axis over which leaves are split, and norms summed.
+        backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
+            where none does.
+        max_grad_norm: Clip the gradients to this global norm first, without writing them.
+        lr_scale: Multiplies each leaf's rate: a pytree (or prefix) of numbers, or a function of the
+            params that returns one. At 0 a leaf keeps its bits, and only its state advances.
+
+    Returns:
+        A transformation whose state is a `MomentumState`.
 
     >>> import jax.numpy as jnp, optax, jaxopt_kernels as jk
     >>> tx, params = jk.momentum(0.25, beta=0.5), jnp.zeros(1)
@@ -120,24 +142,15 @@ def momentum(
     >>> params.tolist()
     [-0.625]
     """
+    options = Options.among(locals())
     velocity = Velocity(
         beta=number("beta", beta, BELOW_ONE),
         nesterov=flag("nesterov", nesterov),
         lr_in_momentum=flag("lr_in_momentum", lr_in_momentum),
+    )
+    rule = Momentum(
+        velocity,
+        batch_size=number("batch_size", batch_size, POSITIVE),
         dampening=number("dampening", dampening, FRACTION),
     )
-    hyper = _Hyper(number("batch_size", batch_size, POSITIVE), velocity)
-    slots = {"trace": Slot()}
-    return Optimizer(
-        Rule("momentum", leafwise(_equations), hyper, MomentumState, slots, kernel=_KERNEL),
-        learning_rate,
-        weight_decay=weight_decay,
-        weight_decay_mask=weight_decay_mask,
-        skip_nonfinite=skip_nonfinite,
-        master_weights=master_weights,
-        state_dtype=state_dtype,
-        stochastic_rounding=stochastic_rounding,
-        seed=seed,
-        axis_name=axis_name,
-        backend=backend,
-    ).transformation()
+    return Optimizer(rule, options).transformation()

@@ -1,17 +1,18 @@
 """RMSProp, plain and centered."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_kernels._src.base.arguments import BELOW_ONE, NON_NEGATIVE, Scalar, flag, number
-from jaxopt_kernels._src.base.collectives import AxisName
-from jaxopt_kernels._src.base.masks import Mask, guard_mask_functions
-from jaxopt_kernels._src.base.numerics import after, divide, sqrt, square
-from jaxopt_kernels._src.engine.optimizer import LearningRate, Optimizer
-from jaxopt_kernels._src.engine.rule import Kernel, Leaf, Move, Rule, Slot, Step, leafwise
+from jaxopt_kernels._src.base.arguments import BELOW_ONE, NON_NEGATIVE, flag, number
+from jaxopt_kernels._src.base.masks import guard_mask_functions
+from jaxopt_kernels._src.base.numerics import divide, sqrt, square
+from jaxopt_kernels._src.base.types import AxisName, LearningRate, Mask, Params, Scalar, Scales
+from jaxopt_kernels._src.engine.optimizer import Optimizer
+from jaxopt_kernels._src.engine.options import Options
+from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
 from jaxopt_kernels._src.optimizers.momentum import Velocity
 
 
@@ -25,46 +26,80 @@ class RMSPropState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     skipped: jax.Array
     consecutive_skips: jax.Array
-    master: Any
-    nu: Any
-    mu: Any
-    trace: Any
+    master: Params
+    nu: Params
+    mu: Params
+    trace: Params
 
 
-class _Hyper(NamedTuple):
-    decay: Scalar
+class RootScaling(NamedTuple):
+    """Dividing by the root of a sum of squares, which Adagrad does too."""
+
     eps: Scalar
-    centered: bool
     eps_in_sqrt: bool
+
+    def scaled(self, g: jax.Array, s: jax.Array) -> jax.Array:
+        return divide(g, sqrt(s + self.eps) if self.eps_in_sqrt else sqrt(s) + self.eps, self.eps)
+
+    def numbers(self) -> dict[str, Scalar]:
+        inside, outside = (self.eps, 0.0) if self.eps_in_sqrt else (0.0, self.eps)
+        return {"eps_inside": inside, "eps_outside": outside}
+
+
+@pytree
+class RMSProp(Rule):
+    name = "rmsprop"
+    state_type = RMSPropState
+
+    rho: Scalar
+    initial_scale: Scalar
+    centered: bool
+    root: RootScaling
     velocity: Velocity | None
 
+    def slots(self) -> dict[str, Slot]:
+        slots = {
+            "nu": Slot(
+                self._variance if self.centered else self._mean_square,
+                self.initial_scale,
+                real=True,
+            )
+        }
+        if self.centered:
+            slots["mu"] = Slot(self._mean, read_by="nu")
+        if velocity := self.velocity:
+            slots["trace"] = Slot(lambda leaf: velocity.advanced(leaf, self._scaled(leaf)))
+        return slots
 
-def _equations(h: _Hyper, step: Step, leaf: Leaf) -> Move:
-    g, s, rho = leaf.plus_decay(leaf.grad), leaf.slots["nu"], h.decay
-    if h.centered:
-        # The recurrence of ms - mg², without that subtraction's cancellation.
-        mg = leaf.slots["mu"]
-        leaf = leaf.store(step, nu=rho * s + rho * (1 - rho) * square(g - mg))
-        leaf = leaf.store(step, mu=after(leaf.slots["nu"], rho * mg + (1 - rho) * g))
-    else:
-        leaf = leaf.store(step, nu=rho * s + (1 - rho) * square(g))
-    s = leaf.slots["nu"]
-    d = sqrt(s + h.eps) if h.eps_in_sqrt else sqrt(s) + h.eps
-    scaled = divide(g, d, h.eps)
-    if h.velocity is None:
-        return Move(-step.lr * scaled, leaf)
-    return h.velocity.move(step, leaf, scaled)
+    def change(self, leaf: Leaf) -> jax.Array:
+        if self.velocity is None:
+            return -leaf.lr * self._scaled(leaf)
+        return self.velocity.change(leaf, self._scaled)
 
+    def numbers(self) -> dict[str, Scalar]:
+        velocity = self.velocity or Velocity(0.0, nesterov=False, lr_in_momentum=False)
+        forms = {"centered": self.centered, "has_velocity": self.velocity is not None}
+        return {
+            "rho": self.rho,
+            "one_minus_rho": 1 - self.rho,
+            **forms,
+            **self.root.numbers(),
+            **velocity._asdict(),
+        }
 
-def _kernel_numbers(h: _Hyper, step: Step) -> list[Scalar]:
-    eps = (h.eps, 0.0) if h.eps_in_sqrt else (0.0, h.eps)
-    flags = float(h.centered), float(h.velocity is not None)
-    velocity = h.velocity or Velocity(0.0, nesterov=False, lr_in_momentum=False)
-    return [h.decay, 1 - h.decay, *eps, *flags, *velocity.kernel_numbers(step)]
+    def _mean_square(self, leaf: Leaf) -> jax.Array:
+        return self.rho * leaf.slots["nu"] + (1 - self.rho) * square(leaf.plus_decay(leaf.grad))
 
+    def _variance(self, leaf: Leaf) -> jax.Array:
+        """The recurrence of the mean square less mg², without that subtraction's cancellation."""
+        deviation = leaf.plus_decay(leaf.grad) - leaf.slots["mu"]
+        return self.rho * leaf.slots["nu"] + self.rho * (1 - self.rho) * square(deviation)
 
-def _finish(h: _Hyper, step: Step, leaves: list[Leaf], _: jax.Array) -> list[Move]:
-    return [_equations(h, step, leaf) for leaf in leaves]
+    def _mean(self, leaf: Leaf) -> jax.Array:
+        return self.rho * leaf.slots["mu"] + (1 - self.rho) * leaf.plus_decay(leaf.grad)
+
+    def _scaled(self, leaf: Leaf) -> jax.Array:
+        return self.root.scaled(leaf.plus_decay(leaf.grad), leaf.slots["nu"])
 
 
 @guard_mask_functions
@@ -88,8 +123,12 @@ def rmsprop(
     seed: ArrayLike = 0,
     axis_name: AxisName = None,
     backend: str = "auto",
+    max_grad_norm: ArrayLike | None = None,
+    lr_scale: Scales = None,
 ) -> optax.GradientTransformationExtraArgs:
     """RMSProp: s = decay·s + (1 - decay)·g²; p -= lr·g / √(s + eps), where g = grad + wd·p.
+
+    The centered form is from Graves, "Generating sequences with recurrent neural networks" (2013).
 
     Args:
         learning_rate: A number, or a schedule of the number of steps applied so far.
@@ -109,8 +148,15 @@ def rmsprop(
         stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
             small steps count on average. With masters and float32 state, there is nothing to round.
         seed: Chooses the noise of stochastic rounding.
-        axis_name: The `shard_map` axis over which leaves are split.
-        backend: "xla", or "auto" for a native CPU kernel where there is one.
+        axis_name: The `shard_map` axis over which leaves are split, and norms summed.
+        backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
+            where none does.
+        max_grad_norm: Clip the gradients to this global norm first, without writing them.
+        lr_scale: Multiplies each leaf's rate: a pytree (or prefix) of numbers, or a function of the
+            params that returns one. At 0 a leaf keeps its bits, and only its state advances.
+
+    Returns:
+        A transformation whose state is a `RMSPropState`.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> tx, params = jk.rmsprop(1.0, decay=0.75, eps=0.0), jnp.zeros(1)
@@ -118,34 +164,15 @@ def rmsprop(
     >>> params.tolist()
     [-2.0]
     """
+    options = Options.among(locals())
     flags = flag("nesterov", nesterov), flag("lr_in_momentum", lr_in_momentum)
-    velocity = (
-        None if momentum is None else Velocity(number("momentum", momentum, BELOW_ONE), *flags)
-    )
-    hyper = _Hyper(
-        decay=number("decay", decay, BELOW_ONE),
-        eps=number("eps", eps, NON_NEGATIVE),
+    rule = RMSProp(
+        rho=number("decay", decay, BELOW_ONE),
+        initial_scale=number("initial_scale", initial_scale, NON_NEGATIVE),
         centered=flag("centered", centered),
-        eps_in_sqrt=flag("eps_in_sqrt", eps_in_sqrt),
-        velocity=velocity,
+        root=RootScaling(number("eps", eps, NON_NEGATIVE), flag("eps_in_sqrt", eps_in_sqrt)),
+        velocity=None
+        if momentum is None
+        else Velocity(number("momentum", momentum, BELOW_ONE), *flags),
     )
-    slots = {
-        "nu": Slot(number("initial_scale", initial_scale, NON_NEGATIVE), real=True),
-        "mu": Slot() if centered else None,
-        "trace": None if velocity is None else Slot(),
-    }
-    # XLA makes a pass for each slot, so with one slot a kernel has nothing to save in `update`.
-    kernel = Kernel("jk_rmsprop", _kernel_numbers, _finish if centered or velocity else None)
-    return Optimizer(
-        Rule("rmsprop", leafwise(_equations), hyper, RMSPropState, slots, kernel=kernel),
-        learning_rate,
-        weight_decay=weight_decay,
-        weight_decay_mask=weight_decay_mask,
-        skip_nonfinite=skip_nonfinite,
-        master_weights=master_weights,
-        state_dtype=state_dtype,
-        stochastic_rounding=stochastic_rounding,
-        seed=seed,
-        axis_name=axis_name,
-        backend=backend,
-    ).transformation()
+    return Optimizer(rule, options).transformation()

@@ -1,11 +1,14 @@
 """Merging, reading and writing rows by id. An id equal to the number of rows is padding."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._src.backend import dispatch
+from jaxopt_kernels._src.backend.choice import Result, opaque
+from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.rows import kernels as native
 
@@ -18,8 +21,21 @@ def merge(
     if not len(ids):
         return ids, values
     if jnp.iscomplexobj(values):
-        return _merge(ids, values, num_rows)
-    return dispatch.call(backend, native.merge, _merge, ids, values, num_rows)
+        dispatch.fall_back(backend, "the merging of rows", "they are complex.")
+        backend = "xla"
+    return _call(backend, "the merging of rows", native.merge, _merge, ids, values, num_rows)
+
+
+def _call(
+    backend: str,
+    subject: str,
+    kernel: Callable[..., Result],
+    xla: Callable[..., Result],
+    *args: jax.Array | int,
+) -> Result:
+    # Padding is out of range on purpose, which `checkify` would report.
+    definition = functools.partial(opaque, xla)
+    return dispatch.call(backend, subject, kernel, definition, *args, layouts=dispatch.LOCAL)
 
 
 def _merge(ids: jax.Array, values: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
@@ -33,7 +49,9 @@ def _merge(ids: jax.Array, values: jax.Array, num_rows: int) -> tuple[jax.Array,
 
 def take(table: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
     """The rows at `ids`, and zeros for padding."""
-    return dispatch.call(backend, native.take, _take, table, ids)
+    if origin := origins.recall(table, origins.Kind.ELEMENTWISE):
+        return origin.detail(*(take(part, ids, backend) for part in origin.parts))
+    return _call(backend, "the reading of rows", native.take, _take, table, ids)
 
 
 def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -45,7 +63,16 @@ def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 def put(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.Array:
     """The table, in its own dtype, with the rows at distinct `ids` replaced."""
-    return dispatch.call(backend, native.put, _put, table, ids, rows.astype(table.dtype))
+    return _call(
+        backend, "the writing of rows", native.put, _put, table, ids, rows.astype(table.dtype)
+    )
+
+
+def put_params(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.Array:
+    """`put` that, like `add`, keeps a 16-bit table off XLA whatever the optimizer's back end."""
+    return put(
+        table, ids, rows, "auto" if backend == "xla" and table.dtype.itemsize < 4 else backend
+    )
 
 
 def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
@@ -55,8 +82,7 @@ def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
 def add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
     """The table, in its own dtype, with each value added to its row."""
     if table.dtype.itemsize >= 4:
-        args = table, ids, values.astype(table.dtype)
-        return with_result_like(table, lambda t, i, x: t.at[i].add(x, mode="drop"), *args)
+        return opaque(_add, table, ids, values.astype(table.dtype))
     # Each 16-bit row is rounded once, after all its additions. The native kernels serve where they
     # can, since XLA's CPU code may convert a whole bfloat16 table to write one row.
     ids, sums = merge(ids, values, len(table), "auto")
@@ -64,10 +90,14 @@ def add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
     return put(table, ids, jnp.where(sums == 0, rows, rows + sums), "auto")
 
 
+def _add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
+    return with_result_like(table, lambda t, i, x: t.at[i].add(x, mode="drop"), table, ids, values)
+
+
 def spread(ids: jax.Array, values: jax.Array, table: jax.Array, variant: int) -> jax.Array:
     """The dense array of merged rows, as a gather. XLA does not take two variants for the same."""
     gather = functools.partial(_spread, num_rows=len(table), variant=variant)
-    return with_result_like(table, gather, ids, values)
+    return with_result_like(table, functools.partial(opaque, gather), ids, values)
 
 
 def _spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> jax.Array:

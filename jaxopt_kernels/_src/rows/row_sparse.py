@@ -1,17 +1,19 @@
 """An array that is zero but for some rows."""
 
 import operator
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxopt_kernels._src.base.dtypes import has_no_gradient
 from jaxopt_kernels._src.base.sharding import replicated
 from jaxopt_kernels._src.rows import operations as row_ops
 
 _MAX_ROWS = 2**31 - 2
+Sparse = TypeVar("Sparse", bound="RowSparse")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -99,7 +101,7 @@ class RowSparse:
                     f"size is {size}, but there are {(ids < self.num_rows).sum()} distinct ids. "
                     "Pass a larger size, or none."
                 )
-            values = jnp.where(overflows, jnp.nan, values)
+            values = _nan_where(overflows, values)
         return padded(type(self)(ids[:size], values[:size], self.num_rows), size)
 
     def to_dense(self) -> jax.Array:
@@ -131,7 +133,7 @@ class RowSparse:
     __radd__ = __add__
 
     def __neg__(self) -> Self:
-        return self.tree_unflatten(self.num_rows, (self._opaque_ids, -self.values))
+        return with_values(self, -self.values)
 
     def __sub__(self, other: Any) -> Any:
         return self + -other
@@ -140,13 +142,12 @@ class RowSparse:
         return -self + other
 
     def __mul__(self, factor: ArrayLike) -> Self:
-        return self.tree_unflatten(self.num_rows, (self._opaque_ids, self.values * _scalar(factor)))
+        return with_values(self, self.values * _scalar(factor))
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: ArrayLike) -> Self:
-        values = self.values / _scalar(divisor)
-        return self.tree_unflatten(self.num_rows, (self._opaque_ids, values))
+        return with_values(self, self.values / _scalar(divisor))
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("A RowSparse is not an array. Call .to_dense(), or use .ids and .values.")
@@ -166,8 +167,12 @@ class RowSparse:
         return self
 
 
-def is_sparse(node: Any) -> bool:
+def is_sparse(node: object) -> bool:
     return isinstance(node, RowSparse)
+
+
+def with_values(sparse: Sparse, values: jax.Array) -> Sparse:
+    return sparse.tree_unflatten(sparse.num_rows, (sparse._opaque_ids, values))
 
 
 def flat(sparse: RowSparse) -> tuple[jax.Array, jax.Array]:
@@ -176,7 +181,7 @@ def flat(sparse: RowSparse) -> tuple[jax.Array, jax.Array]:
     ids, values, lost = map(replicated, (sparse.ids, sparse.values, _overwritten(sparse)))
     values = jnp.reshape(values, (ids.size, *sparse.shape[1:]))
     lost = jnp.expand_dims(lost.ravel(), range(1, values.ndim))
-    values = jnp.where(lost, jnp.nan, values)  # Traced ids cannot raise.
+    values = _nan_where(lost, values)
     return jnp.where(ids < 0, sparse.num_rows, ids).ravel(), values
 
 
@@ -185,19 +190,19 @@ def merged(sparse: RowSparse, backend: str = "xla") -> tuple[jax.Array, jax.Arra
     return row_ops.merge(*flat(sparse), sparse.num_rows, backend)
 
 
-def nonzero_part(leaf: Any) -> jax.Array:
+def nonzero_part(leaf: Any, backend: str) -> jax.Array:
     """An array with the nonzero elements of a dense or sparse leaf, for norms and checks."""
-    if getattr(leaf, "dtype", None) == jax.dtypes.float0:  # The gradient of an integer.
+    if has_no_gradient(leaf):
         return jnp.zeros(0, jnp.float32)
-    return merged(leaf)[1] if is_sparse(leaf) else jnp.asarray(leaf)
+    return merged(leaf, backend)[1] if is_sparse(leaf) else jnp.asarray(leaf)
 
 
-def padded(sparse: RowSparse, size: int) -> Any:
+def padded(sparse: Sparse, size: int) -> Sparse:
     """The same array with exactly `size` ids."""
     ids, values = flat(sparse)
     extra = [(0, size - len(ids))]
     ids = jnp.pad(ids, extra, constant_values=sparse.num_rows)
-    return RowSparse(ids, jnp.pad(values, extra + [(0, 0)] * (values.ndim - 1)), sparse.num_rows)
+    return type(sparse)(ids, jnp.pad(values, extra + [(0, 0)] * (values.ndim - 1)), sparse.num_rows)
 
 
 def _are_opaque(ids: Any) -> bool:
@@ -207,6 +212,11 @@ def _are_opaque(ids: Any) -> bool:
 def _overwritten(sparse: RowSparse) -> jax.Array:
     """The second word of an id is 0, unless something like ones_like has filled it."""
     return jax.random.key_data(sparse._opaque_ids)[..., 1] != 0
+
+
+def _nan_where(fault: jax.Array, values: jax.Array) -> jax.Array:
+    """A traced fault cannot raise. A known one has, and `jax.debug_nans` objects to any NaN."""
+    return jnp.where(fault, jnp.nan, values) if isinstance(fault, jax.core.Tracer) else values
 
 
 def _is_known_true(flag: jax.Array) -> bool:

@@ -10,7 +10,8 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.base.masks import Mask, check_mask, per_leaf, resolve_mask
+from jaxopt_kernels._src.base.masks import check_mask, per_leaf, resolve_mask
+from jaxopt_kernels._src.base.types import Mask, Params
 from jaxopt_kernels._src.engine.trees import float_leaf
 from jaxopt_kernels._src.rows.row_sparse import RowSparse
 from jaxopt_kernels._src.sparse_grad.interpreter import Dense, Interpreter, Sum
@@ -47,7 +48,7 @@ def sparse_value_and_grad(
     check_mask("sparse_mask", sparse_mask)
 
     @functools.wraps(fun)
-    def value_and_grad(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def value_and_grad(params: Params, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         keyed, structure = jax.tree.flatten_with_path(params)
         for path, leaf in keyed:
             float_leaf("params", path, leaf, _SPLIT_THE_MODEL)
@@ -86,7 +87,7 @@ def _run_live_part(function: Callable[..., Any], args: list[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), map(jnp.asarray, results))
 
 
-def _tables(params: Any, sparse_mask: Mask, padding_id: Any) -> dict[int, int | None]:
+def _tables(params: Params, sparse_mask: Mask, padding_id: Any) -> dict[int, int | None]:
     """The padding id of each marked leaf, by the leaf's index."""
     marks = resolve_mask("sparse_mask", sparse_mask, params, False)
     if not any(marks):
@@ -128,7 +129,7 @@ def _without_row(grad: RowSparse, row: int | None) -> RowSparse:
     return RowSparse(ids, jnp.where(listed, grad.values, 0), grad.num_rows)
 
 
-def _call_without_mutation(fun: Callable[..., Any], args: Any, kwargs: Any, params: Any) -> Any:
+def _call_without_mutation(fun: Callable[..., Any], args: Any, kwargs: Any, params: Params) -> Any:
     """Raises if `fun` changes a module in `params`: it is a copy, so the change would be lost."""
     modules = jax.tree.leaves(params, is_leaf=lambda node: type(node) not in (dict, list, tuple))
     before = dict(jax.tree.leaves_with_path(modules))

@@ -1,20 +1,14 @@
 """Stepping only the rows that a batch touches."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype
-from jaxopt_kernels._src.engine.masters import is_own_state
-from jaxopt_kernels._src.engine.optimizer import own_optimizer
-from jaxopt_kernels._src.engine.skipping import (
-    Skip,
-    should_skip,
-    unless_skipped,
-    update_unless_skipped,
-)
+from jaxopt_kernels._src.base.types import Grads, Params, State, Updates
+from jaxopt_kernels._src.engine.skipping import should_skip
+from jaxopt_kernels._src.engine.transformation import Extra, Wrapper
 from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged
@@ -41,64 +35,62 @@ def lazy_rows(tx: optax.GradientTransformation) -> optax.GradientTransformationE
     >>> table.tolist()
     [-0.5, -0.5, 0.0]
     """
-    inner = optax.with_extra_args_support(tx)
-    ours = own_optimizer(tx)
-    backend = ours.backend if ours else "auto"
+    return LazyRows(tx).transformation()
 
-    def init(params: Any) -> Any:
-        state = inner.init(params)
+
+class LazyRows(Wrapper):
+    name = "lazy_rows"
+
+    def init(self, params: Params) -> State:
+        state = self.inner.init(params)
         check_supported(state)
         return state
 
-    def update(
-        updates: Any, state: Any, params: Any = None, *, skip_update: Any = False, **extra: Any
-    ) -> tuple[Any, Any]:
-        if params is None:
-            raise ValueError(
-                "lazy_rows needs the parameters: call tx.update(grads, state, params)."
-            )
-        tree = ParamTree(params, allow_frozen=True)
-        grads, blocks, ids = tree.grads(updates), list(tree.leaves), {}
-        for i, grad in enumerate(grads):
+    def run(
+        self,
+        grads: Grads,
+        state: State,
+        params: Params,
+        skip_update: ArrayLike | None,
+        extra: Extra,
+        *,
+        apply: bool,
+    ) -> tuple[Params | Updates, State]:
+        self.require_params(grads, params)
+        tree, backend = ParamTree(params, allow_frozen=True), self.backend
+        block_grads, blocks, ids = tree.grads(grads), list(tree.leaves), {}
+        for i, grad in enumerate(block_grads):
             if is_sparse(grad):
                 ids[i], values = merged(grad, backend)
-                grads[i] = values.astype(compute_dtype(blocks[i].dtype))
+                block_grads[i] = values.astype(compute_dtype(blocks[i].dtype))
                 blocks[i] = rows.take(blocks[i], ids[i], backend)
         pieces, layout = jax.tree.flatten(state)
-        owners = owners_of_state(inner, state, tree, list(ids))
-        block_state = jax.tree.unflatten(
-            layout,
-            [
-                piece if i is None else rows.take(jnp.asarray(piece), ids[i], backend)
-                for piece, i in zip(pieces, owners, strict=True)
-            ],
-        )
+        owners = owners_of_state(self.inner, state, tree, list(ids))
+        block_state = [
+            piece if i is None else rows.take(jnp.asarray(piece), ids[i], backend)
+            for piece, i in zip(pieces, owners, strict=True)
+        ]
 
-        skip = should_skip(skip_update, None, None, backend)
-        if skip is not None:
-            extra["skip_update"] = skip
-        grads, blocks = (tree.structure.unflatten(leaves) for leaves in (grads, blocks))
-        moves, moved_state = inner.update(grads, block_state, blocks, **extra)
-        if skip is not None:
-            moves, moved_state = _undo_if_skipped(skip, moves, moved_state, block_state)
+        unflatten = tree.structure.unflatten
+        arguments = (
+            unflatten(block_grads),
+            jax.tree.unflatten(layout, block_state),
+            unflatten(blocks),
+        )
+        moved, moved_state = self.run_inner(
+            *arguments, should_skip(skip_update), extra, apply=apply
+        )
 
         pieces = [
             new if i is None else rows.put(jnp.asarray(old), ids[i], new, backend)
             for old, new, i in zip(pieces, jax.tree.leaves(moved_state), owners, strict=True)
         ]
-        moves = [
-            RowSparse(ids[i], move, len(tree.leaves[i])) if i in ids else move
-            for i, move in enumerate(tree.structure.flatten_up_to(moves))
-        ]
-        return tree.structure.unflatten(moves), jax.tree.unflatten(layout, pieces)
-
-    return optax.GradientTransformationExtraArgs(init, jax.named_scope("lazy_rows")(update))
-
-
-def _undo_if_skipped(skip: Skip, moves: Any, new_state: Any, old_state: Any) -> tuple[Any, Any]:
-    def hold(new: Any, old: Any) -> Any:
-        # Our optimizers have skipped by themselves, and counted it.
-        return new if is_own_state(new) else unless_skipped(skip, new, old)
-
-    moves = jax.tree.map(lambda move: update_unless_skipped(skip, move), moves)
-    return moves, jax.tree.map(hold, new_state, old_state, is_leaf=is_own_state)
+        results = tree.structure.flatten_up_to(moved)
+        for i, listed in ids.items():
+            table = tree.leaves[i]
+            results[i] = (
+                rows.put_params(table, listed, results[i], backend)
+                if apply
+                else RowSparse(listed, results[i], len(table))
+            )
+        return unflatten(results), jax.tree.unflatten(layout, pieces)

@@ -15,13 +15,13 @@ struct Pair {
 
 class Channels {
  public:
-  // The call's options are the three sizes.
+  // The option `sizes` has the three sizes.
   explicit Channels(Call& call) : call_(call) {
-    const auto sizes = call.options;
+    const auto sizes = call.Options("sizes");
     int64_t product = 1;
     bool fits = sizes.size() == 3;
     for (int64_t n : sizes) fits = fits && n > 0 && !__builtin_mul_overflow(product, n, &product);
-    call.Require(fits, "the options must be three positive sizes");
+    call.Require(fits, "sizes must be three positive numbers");
     if (fits) rows_ = sizes[0], count_ = sizes[1], run_ = sizes[2];
     lanes_ = run_ == 1 ? 1 : kLanes;
     width_ = std::min({count_, kAccumulators / lanes_, CeilDivide(kChunkSize, run_)});

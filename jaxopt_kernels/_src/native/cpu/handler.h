@@ -1,19 +1,17 @@
-// Exports a kernel to XLA. Every kernel is a function of one Call.
+// Exports a CPU kernel to XLA. Every kernel is a function of one Call.
 #pragma once
 
 #include <new>
 
+#include "../ffi/arguments.h"
 #include "isa.h"
-#include "../ffi/operands.h"
 #include "parallel.h"
 
 namespace jk {
 
-struct Call : Operands {
+struct Call : Arguments {
   ffi::ThreadPool& pool;
-  int32_t max_isa;
-  // Static integers, whose meaning each kernel states.
-  ffi::Span<const int64_t> options;
+  int32_t max_isa = Option("max_isa");
 
   // Calls work(i) for each of `count` tasks that cover `elements`, vectorised and in parallel.
   template <typename Work>
@@ -23,9 +21,9 @@ struct Call : Operands {
 };
 
 template <void (*kernel)(Call&)>
-ffi::Error Handle(ffi::ThreadPool pool, int32_t max_isa, ffi::Span<const int64_t> options,
-                  ffi::RemainingArgs args, ffi::RemainingRets results) {
-  Call call{{args, results}, pool, max_isa, options};
+ffi::Error Handle(ffi::ThreadPool pool, ffi::Dictionary attributes, ffi::RemainingArgs args,
+                  ffi::RemainingRets results) {
+  Call call{{attributes, args, results}, pool};
   try {
     kernel(call);
   } catch (const std::bad_alloc&) {
@@ -36,13 +34,9 @@ ffi::Error Handle(ffi::ThreadPool pool, int32_t max_isa, ffi::Span<const int64_t
 
 }  // namespace jk
 
-#define JK_EXPORT(symbol, kernel)                                                   \
-  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol(          \
-      XLA_FFI_CallFrame* frame);                                                    \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, jk::Handle<kernel>,                         \
-                                xla::ffi::Ffi::Bind()                               \
-                                    .Ctx<xla::ffi::ThreadPool>()                    \
-                                    .Attr<int32_t>("max_isa")                       \
-                                    .Attr<xla::ffi::Span<const int64_t>>("options") \
-                                    .RemainingArgs()                                \
-                                    .RemainingRets())
+#define JK_EXPORT(symbol, kernel)                                          \
+  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol( \
+      XLA_FFI_CallFrame* frame);                                           \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                           \
+      symbol, jk::Handle<kernel>,                                          \
+      xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().Attrs().RemainingArgs().RemainingRets())

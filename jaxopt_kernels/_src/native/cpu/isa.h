@@ -62,16 +62,22 @@ void ForEach(int64_t size, const Element element) {
 // Sums keep one accumulator per lane of the widest vector, so every instruction set adds alike.
 inline constexpr int kLanes = 16;
 
-// Calls element(i, i % kLanes) for each i below size.
-template <typename Element>
-void ForEachLane(int64_t size, const Element element) {
+// Calls element(i, i % kWidth) for each i below size, and before(i) ahead of each full vector.
+template <int kWidth, typename Element, typename Before>
+void ForEachLane(int64_t size, const Element element, const Before before) {
   int64_t i = 0;
-  for (; i + kLanes <= size; i += kLanes) {
+  for (; i + kWidth <= size; i += kWidth) {
+    before(i);
     JK_INDEPENDENT
 #pragma GCC unroll 1  // Unrolled, it would no longer be a loop to vectorise.
-    for (int lane = 0; lane < kLanes; ++lane) element(i + lane, lane);
+    for (int lane = 0; lane < kWidth; ++lane) element(i + lane, lane);
   }
   for (int lane = 0; i + lane < size; ++lane) element(i + lane, lane);
+}
+
+template <typename Element>
+void ForEachLane(int64_t size, const Element& element) {
+  ForEachLane<kLanes>(size, element, [](int64_t) {});
 }
 
 inline double SumOfLanes(const double* lanes) {

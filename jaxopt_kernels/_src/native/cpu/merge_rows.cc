@@ -1,17 +1,14 @@
 // Sums the rows that share an id. Returns ascending distinct ids with their sums, followed by zero
-// rows whose id is num_rows. Ids outside the table are padding.
+// rows whose id is the option num_rows. Ids outside the table are padding.
 #include <algorithm>
 #include <array>
 #include <numeric>
 #include <vector>
 
-#include "../ffi/operands.h"
-#include "parallel.h"
+#include "handler.h"
 
 namespace jk {
 namespace {
-
-using Ids = ffi::BufferR1<ffi::S32>;
 
 struct Entry {
   int32_t id;
@@ -39,10 +36,16 @@ std::vector<Entry> SortedEntries(const int32_t* ids, int64_t count, int64_t num_
 }
 
 template <typename T>
-void Merge(ffi::ThreadPool& pool, int64_t num_rows, Ids ids, ffi::AnyBuffer values,
-           int32_t* distinct, T* sums) {
-  const int64_t count = ids.element_count(), row_size = RowSize(values);
-  const std::vector<Entry> entries = SortedEntries(ids.typed_data(), count, num_rows);
+void Merge(Call& call, const int32_t* ids, int64_t count) {
+  const int64_t num_rows = call.Option("num_rows"), row_size = call.NextRowSize();
+  call.Require(call.NextRows() == count, "values must hold one row for each id");
+  const int64_t size = call.NextSize();
+  const T* rows = call.Input<T>(size);
+  int32_t* distinct = call.Output<int32_t>(count);
+  T* sums = call.Output<T>(size);
+  if (call.Mismatched()) return;
+
+  const std::vector<Entry> entries = SortedEntries(ids, count, num_rows);
   std::vector<size_t> starts(count + 1, entries.size());
   std::fill_n(distinct, count, num_rows);
   for (size_t i = 0, row = 0; i < entries.size(); ++i) {
@@ -50,7 +53,7 @@ void Merge(ffi::ThreadPool& pool, int64_t num_rows, Ids ids, ffi::AnyBuffer valu
     distinct[row] = entries[i].id;
     starts[row++] = i;
   }
-  ForEachRow(pool, count, row_size, [&, rows = values.typed_data<T>()](int64_t row) {
+  ForEachRow(call.pool, count, row_size, [&](int64_t row) {
     T* __restrict sum = sums + row * row_size;
     std::fill_n(sum, row_size, 0);
     for (size_t i = starts[row]; i < starts[row + 1]; ++i) {
@@ -60,33 +63,13 @@ void Merge(ffi::ThreadPool& pool, int64_t num_rows, Ids ids, ffi::AnyBuffer valu
   });
 }
 
-ffi::Error MergeRows(ffi::ThreadPool pool, int64_t num_rows, Ids ids, ffi::AnyBuffer values,
-                     ffi::Result<Ids> distinct, ffi::Result<ffi::AnyBuffer> sums) {
-  const size_t count = ids.element_count();
-  if (distinct->element_count() != count || !HoldsRowsOf(values, count, *sums) ||
-      !HoldsRowsOf(*sums, count, values)) {
-    return ffi::Error::InvalidArgument("operands and results must hold one row for each id");
-  }
-  if (values.element_type() == ffi::F32) {
-    Merge(pool, num_rows, ids, values, distinct->typed_data(), sums->typed_data<float>());
-  } else if (values.element_type() == ffi::F64) {
-    Merge(pool, num_rows, ids, values, distinct->typed_data(), sums->typed_data<double>());
-  } else {
-    return ffi::Error::InvalidArgument("values must be float32 or float64");
-  }
-  return ffi::Error::Success();
+void MergeRows(Call& call) {
+  const int64_t count = call.NextSize();
+  const int32_t* ids = call.Input<int32_t>(count);
+  call.NextDtype() == ffi::F64 ? Merge<double>(call, ids, count) : Merge<float>(call, ids, count);
 }
 
 }  // namespace
 }  // namespace jk
 
-#pragma GCC visibility push(default)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jk_merge_rows, jk::MergeRows,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .Attr<int64_t>("num_rows")
-                                  .Arg<jk::Ids>()
-                                  .Arg<xla::ffi::AnyBuffer>()
-                                  .Ret<jk::Ids>()
-                                  .Ret<xla::ffi::AnyBuffer>());
-#pragma GCC visibility pop
+JK_EXPORT(jk_merge_rows, jk::MergeRows);

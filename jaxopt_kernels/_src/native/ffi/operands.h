@@ -5,22 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "../math/floats.h"
+#include "arrays.h"
 
 namespace jk {
-
-// The number of elements in one slice of axis 0.
-inline int64_t RowSize(const ffi::AnyBuffer& buffer) {
-  int64_t size = 1;
-  for (size_t i = 1; i < buffer.dimensions().size(); ++i) size *= buffer.dimensions()[i];
-  return size;
-}
-
-inline bool HoldsRowsOf(const ffi::AnyBuffer& block, int64_t count, const ffi::AnyBuffer& table) {
-  return block.dimensions().size() > 0 && table.dimensions().size() > 0 &&
-         block.dimensions()[0] == count && RowSize(block) == RowSize(table) &&
-         block.element_type() == table.element_type();
-}
 
 // Hands out operands and results in order, and remembers the first mismatch. No pointer may be
 // used unless Mismatched() is false after the last one was taken.
@@ -30,10 +17,15 @@ class Operands {
 
   bool HasNext() const { return next_arg_ < args_.size() && error_.success(); }
 
-  // The size, dtype and row size of the next operand.
+  // The next operand's size and dtype, the length of its axis 0, and the size of one slice of it.
   int64_t NextSize() const { return Next() ? Next()->element_count() : 0; }
   ffi::DataType NextDtype() const { return Next() ? Next()->element_type() : ffi::F32; }
-  int64_t NextRowSize() const { return Next() ? RowSize(*Next()) : 0; }
+  int64_t NextRows() const { return NextRank() ? Next()->dimensions()[0] : 1; }
+  int64_t NextRowSize() const {
+    int64_t size = 1;
+    for (size_t i = 1; i < NextRank(); ++i) size *= Next()->dimensions()[i];
+    return size;
+  }
 
   Floats Input(ffi::DataType dtype, int64_t size) {
     const auto buffer = Next();
@@ -85,6 +77,8 @@ class Operands {
     auto buffer = args_.get<ffi::AnyBuffer>(next_arg_);
     return buffer.has_value() ? std::optional(*buffer) : std::nullopt;
   }
+
+  size_t NextRank() const { return Next() ? Next()->dimensions().size() : 0; }
 
   Floats Checked(const ffi::AnyBuffer* buffer, ffi::DataType dtype, int64_t size, const char* kind,
                  size_t index) {

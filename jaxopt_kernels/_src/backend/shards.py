@@ -1,0 +1,71 @@
+"""Runs a kernel on each shard of leaves that a mesh splits, with nothing gathered.
+
+The kernel is `kernel(shared, leaves, splits) -> (a pytree for each leaf, summary)`. The arrays of
+one leaf, given or returned, are scalars or share a shape. All other arrays are replicated, so the
+kernel must sum its summary over the axes that `splits` names for each leaf.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from jaxopt_kernels._src.backend.choice import Operands
+from jaxopt_kernels._src.base.sharding import axes_by_dimension, shard_count
+from jaxopt_kernels._src.base.types import PyTree, Split
+
+ByLeaf: TypeAlias = tuple[list[PyTree], PyTree]
+Kernel: TypeAlias = Callable[[PyTree, list[PyTree], list[Split] | None], ByLeaf]
+# For each array, the index of the leaf whose shape it has, or None if it is replicated.
+Owners: TypeAlias = list[int | None]
+
+
+def call(kernel: Kernel, args: PyTree, splits: list[Split] | None) -> ByLeaf:
+    shared, leaves = args
+    return kernel(shared, leaves, splits)
+
+
+def owners(shared: PyTree, leaves: list[PyTree]) -> Owners:
+    found: Owners = [None] * len(Operands(shared).arrays)
+    for i, leaf in enumerate(leaves):
+        found += [i if x.ndim else None for x in Operands(leaf).arrays]
+    return found
+
+
+def on_explicit_axes(
+    mesh: AbstractMesh, kernel: Kernel, shared: PyTree, leaves: list[PyTree]
+) -> ByLeaf:
+    """The arrays of a leaf must already be sharded alike."""
+    operands, owned = Operands((shared, leaves)), owners(shared, leaves)
+    given = [jax.typeof(x).sharding for x in operands.arrays]
+    shardings = leaf_shardings(mesh, len(leaves), owned, given)
+    splits = list(map(axes_by_dimension, shardings))
+    return jax.shard_map(
+        lambda *arrays: call(kernel, operands.rebuild(arrays), splits),
+        mesh=mesh,
+        in_specs=tuple(x.spec for x in array_shardings(mesh, owned, shardings)),
+        out_specs=([x.spec for x in shardings], jax.P()),
+        check_vma=False,
+    )(*operands.arrays)
+
+
+def leaf_shardings(
+    mesh: Mesh | AbstractMesh, count: int, owned: Owners, given: list[NamedSharding]
+) -> list[NamedSharding]:
+    """Each leaf is split as its most finely split array is."""
+    chosen = [NamedSharding(mesh, jax.P())] * count
+    for i, sharding in zip(owned, given, strict=True):
+        if (
+            i is not None
+            and any(sharding.spec)
+            and (not any(chosen[i].spec) or shard_count(sharding) > shard_count(chosen[i]))
+        ):
+            chosen[i] = sharding
+    return chosen
+
+
+def array_shardings(
+    mesh: Mesh | AbstractMesh, owned: Owners, by_leaf: list[NamedSharding]
+) -> tuple[NamedSharding, ...]:
+    return tuple(NamedSharding(mesh, jax.P()) if i is None else by_leaf[i] for i in owned)

@@ -1,0 +1,129 @@
+"""Prepares an optimizer's gradients: merges rows, and finds the clipping and the finite check."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import keystr
+
+from jaxopt_kernels._src.base import origins
+from jaxopt_kernels._src.base.arguments import is_known
+from jaxopt_kernels._src.base.collectives import split_axes
+from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit
+from jaxopt_kernels._src.base.types import AxisName, Grads, Path, Skip
+from jaxopt_kernels._src.engine import norms
+from jaxopt_kernels._src.engine.norms import Clip, Norm
+from jaxopt_kernels._src.engine.options import Options
+from jaxopt_kernels._src.engine.trees import ParamTree
+from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged
+
+
+class Gradient(NamedTuple):
+    values: jax.Array  # In 16 bits, or in the dtype of the leaf's arithmetic.
+    ids: jax.Array | None
+    is_clipped: bool = False  # Whether the `Clip` has yet to scale it.
+
+
+class Prepared(NamedTuple):
+    leaves: list[Gradient]
+    nonfinite: Skip  # None unless it was asked for.
+    clip: Clip | None = None
+    rounds_clipped: bool = False
+
+
+def prepare(tree: ParamTree, grads: Grads, options: Options) -> Prepared:
+    leaves = []
+    for path, param, grad in zip(tree.paths, tree.leaves, tree.grads(grads), strict=True):
+        if options.max_grad_norm is not None:
+            check_split(options.axis_name, path, param, grad)
+        ids, values = merged(grad, options.backend) if is_sparse(grad) else (None, grad)
+        leaves.append(Gradient(values, ids))
+    if options.max_grad_norm is None or is_known(options.max_grad_norm, math.inf):
+        return _unclipped(tree, leaves, options)
+
+    arrays = [(path, leaf.values) for path, leaf in zip(tree.paths, leaves, strict=True)]
+    norm = norms.norm_of(arrays, options.axis_name, options.backend)
+    clip = norms.clip_to(options.max_grad_norm, norm)
+    # A gradient that is wider than its leaf may fit only once it is clipped.
+    leaves = [
+        leaf._replace(is_clipped=True)
+        if _fits(leaf.values, param)
+        else leaf._replace(values=clip.scale(leaf.values))
+        for leaf, param in zip(leaves, tree.leaves, strict=True)
+    ]
+    nonfinite = ~jnp.isfinite(norm.shrunk) if options.skip_nonfinite else None
+    return Prepared(_cast(tree, leaves), nonfinite, clip)
+
+
+def note_clipped(
+    pairs: list[tuple[jax.Array, jax.Array]], norm: Norm, clip: Clip, scope: tuple[int, AxisName]
+) -> None:
+    """Lets an optimizer later in the chain scale each gradient as it reads it.
+
+    `pairs` holds each dense gradient, clipped and as given. `scope` is the number of leaves in the
+    norm, and its `axis_name`.
+    """
+    for clipped, given in pairs:
+        origins.remember(clipped, origins.Kind.CLIPPED, given, norm.shrunk, *clip, detail=scope)
+
+
+def check_split(
+    axis_name: AxisName, path: Path, param: jax.Array, grad: jax.Array | RowSparse
+) -> None:
+    if isinstance(grad, RowSparse) and set(split_axes(axis_name, grad.values)) - set(
+        split_axes(axis_name, param)
+    ):
+        raise ValueError(
+            f"The RowSparse at grads{keystr(path)} is split over {axis_name!r}, but "
+            "its table is not, so shards may share ids and their norms do not add. Use "
+            "jk.sparse_value_and_grad, which joins them, or lax.all_gather with tiled=True."
+        )
+
+
+def _unclipped(tree: ParamTree, leaves: list[Gradient], options: Options) -> Prepared:
+    """Gradients that come straight from `clip_by_global_norm` are traded for those it was given."""
+    first, clip, traded = None, None, set()
+    for i, (leaf, param) in enumerate(zip(leaves, tree.leaves, strict=True)):
+        origin = origins.recall(leaf.values, origins.Kind.CLIPPED)
+        if origin is None or not _steps_alike(leaf.values, param):
+            continue
+        first = first or origin
+        if origin.parts[1] is first.parts[1]:
+            traded.add(id(leaf.values))
+            leaves[i], clip = (
+                Gradient(origin.parts[0], None, is_clipped=True),
+                Clip(*origin.parts[2:]),
+            )
+    leaves, nonfinite = _cast(tree, leaves), None
+    if options.skip_nonfinite:
+        if (
+            first
+            and first.detail == (len(traded), options.axis_name)
+            and len(traded) == len(leaves)
+        ):
+            nonfinite = ~jnp.isfinite(first.parts[1])
+        else:
+            arrays = [(path, leaf.values) for path, leaf in zip(tree.paths, leaves, strict=True)]
+            nonfinite = norms.any_nonfinite(arrays, options.backend)
+            nonfinite = nonfinite if clip is None else nonfinite | jnp.isnan(clip.factor)
+    return Prepared(leaves, nonfinite, clip, rounds_clipped=True)
+
+
+def _fits(grad: jax.Array, param: jax.Array) -> bool:
+    return compute_dtype(grad.dtype, param.dtype) == compute_dtype(param.dtype)
+
+
+def _steps_alike(grad: jax.Array, param: jax.Array) -> bool:
+    """Whether the step would scale and round this gradient just as clipping does."""
+    wide = compute_dtype(param.dtype)
+    return grad.dtype == wide or (is_16_bit(grad.dtype) and wide == jnp.float32)
+
+
+def _cast(tree: ParamTree, leaves: list[Gradient]) -> list[Gradient]:
+    return [
+        leaf
+        if leaf.values.dtype == dtype or is_16_bit(leaf.values.dtype)
+        else leaf._replace(values=leaf.values.astype(dtype))
+        for leaf, dtype in zip(leaves, tree.compute_dtypes(), strict=True)
+    ]

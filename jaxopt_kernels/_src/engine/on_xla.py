@@ -1,0 +1,136 @@
+"""The definition of a step: a rule's phases in `jax.numpy`."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_kernels._src.backend import xla_cpu
+from jaxopt_kernels._src.base.arguments import as_dtype, is_known
+from jaxopt_kernels._src.base.dtypes import real_dtype
+from jaxopt_kernels._src.base.types import Skip
+from jaxopt_kernels._src.engine import storage
+from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored
+from jaxopt_kernels._src.engine.rule import Leaf, Rule
+from jaxopt_kernels._src.engine.skipping import unless_skipped
+
+
+def run(step: Step, leaves: list[Stored]) -> tuple[list[Outcome], Ratios]:
+    rule, moving = step.rule.at(step.t), _rule_for_moving(step)
+    advanced = [_advance(rule, step.skip, _widened(step, leaf)) for leaf in leaves]
+    ratios = _ratios(rule, step, leaves, advanced)
+    outcomes, needed = [], []
+    for old, leaf, ratio in zip(leaves, advanced, ratios, strict=True):
+        slots = tuple(
+            storage.stored_slot(new, before, name, noise=step.noise(old), skip=step.skip)
+            for (name, new), before in zip(leaf.slots.items(), old.slots, strict=True)
+        )
+        if step.apply:
+            param, master = _move(step, old, _change(moving, leaf, ratio))
+            outcomes.append(Outcome(slots, master, param))
+        else:
+            outcomes.append(
+                Outcome(slots, change=_change(moving, leaf, ratio) if old.rounds_slots else None)
+            )
+        needed.append(None if step.apply or old.rounds_slots else ratio)
+    logged = [_logged(step, *pair) for pair in zip(leaves, ratios, strict=True)]
+    return outcomes, Ratios(jnp.asarray(logged, step.t.dtype), needed)
+
+
+def updates(
+    step: Step, leaves: list[Stored], outcomes: list[Outcome], ratios: Ratios
+) -> list[storage.Moved]:
+    """The last phase of a step that is not applied. XLA fuses it with whatever applies it."""
+    rule, moves = _rule_for_moving(step), []
+    for old, outcome, ratio in zip(leaves, outcomes, ratios.needed, strict=True):
+        change = outcome.change
+        if change is None:
+            leaf = _widened(step, dataclasses.replace(old, slots=outcome.slots))
+            change = _change(rule, dataclasses.replace(leaf, reading=len(old.slots)), ratio)
+            if any(change is slot for slot in leaf.slots.values()):
+                change = xla_cpu.as_product(change, step.t)
+        moves.append(_move(step, old, change))
+    return moves
+
+
+def _rule_for_moving(step: Step) -> Rule:
+    return step.rule.at(xla_cpu.disguised(step.t))
+
+
+def _widened(step: Step, leaf: Stored) -> Leaf:
+    traits, dtype = leaf.traits, leaf.dtype
+    grad = leaf.grad_values.astype(dtype)
+    if step.clip is not None and traits.is_clipped:
+        grad = step.clip.scale(grad)
+        if traits.rounds_clipped:
+            grad = grad.astype(leaf.grad_values.dtype).astype(dtype)
+    slots = {}
+    for name, x in zip(step.rule.slots(), leaf.slots, strict=True):
+        x = x.astype(dtype if jnp.iscomplexobj(x) else real_dtype(dtype))
+        slots[name] = (
+            x if x.ndim == leaf.param.ndim else jnp.expand_dims(x, range(1, leaf.param.ndim))
+        )
+    return Leaf(
+        param=storage.weights(leaf.param, leaf.master),
+        # A skipped step's NaN would otherwise reach every derivative.
+        grad_values=unless_skipped(step.skip, grad, 0),
+        grad_ids=leaf.grad_ids,
+        slots=slots,
+        lr=step.lr
+        if is_known(leaf.lr_scale, 1)
+        else step.lr * as_dtype(leaf.lr_scale, step.t.dtype),
+        weight_decay=step.weight_decay if traits.decays else 0.0,
+        by_row=traits.by_row,
+    )
+
+
+def _advance(rule: Rule, skip: Skip, leaf: Leaf) -> Leaf:
+    """Later phases go on from the slots as they are kept, which are the old ones after a skip.
+
+    From anything earlier, XLA would compute them again, and copy the old state to keep it readable.
+    """
+    for name, slot in rule.slots().items():
+        new = slot.equation(leaf)
+        if slot.read_by:
+            new = xla_cpu.after(leaf.slots[slot.read_by], new)
+        slots = leaf.slots | {name: unless_skipped(skip, new, leaf.slots[name])}
+        leaf = dataclasses.replace(leaf, slots=slots, reading=leaf.reading + 1)
+    return leaf
+
+
+def _ratios(
+    rule: Rule, step: Step, leaves: list[Stored], advanced: list[Leaf]
+) -> list[jax.Array | None]:
+    measured = [i for i, leaf in enumerate(leaves) if leaf.traits.has_ratio]
+    partial_sums = xla_cpu.fused_sums(
+        [rule.measure(advanced[i]) for i in measured],
+        by_slice=[advanced[i].by_row for i in measured],
+        tables=[advanced[i].grad_ids is not None for i in measured],
+    )
+    ratios: list[jax.Array | None] = [None] * len(leaves)
+    for i, sums in zip(measured, partial_sums, strict=True):
+        if advanced[i].by_row:
+            ratios[i] = jnp.expand_dims(rule.ratio(*sums), range(1, leaves[i].param.ndim))
+        else:
+            ratios[i] = rule.ratio(*lax.psum(sums, step.sum_axes(leaves[i])))
+    return ratios
+
+
+def _logged(step: Step, leaf: Stored, ratio: jax.Array | None) -> jax.Array | float:
+    if ratio is None:
+        return 1.0
+    return lax.pmean(jnp.mean(ratio), step.sum_axes(leaf)) if ratio.ndim else ratio
+
+
+def _change(rule: Rule, leaf: Leaf, ratio: jax.Array | None) -> jax.Array:
+    return rule.change(leaf if ratio is None else dataclasses.replace(leaf, lr=leaf.lr * ratio))
+
+
+def _move(step: Step, leaf: Stored, change: jax.Array) -> storage.Moved:
+    held = step.skip
+    if isinstance(leaf.lr_scale, jax.Array) or leaf.lr_scale == 0:
+        held = jnp.logical_or(leaf.lr_scale == 0, False if held is None else held)
+    return storage.move(
+        leaf.param, leaf.master, change, noise=step.noise(leaf), skip=held, apply=step.apply
+    )

@@ -1,0 +1,88 @@
+"""What both back ends are given for a step, and what they return."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxopt_kernels._src.base.collectives import split_axes, surely_split_axes
+from jaxopt_kernels._src.base.dtypes import compute_dtype, real_dtype
+from jaxopt_kernels._src.base.types import Axes, AxisName, Scalar, Skip
+from jaxopt_kernels._src.engine.norms import Clip
+from jaxopt_kernels._src.engine.rounding import Noise
+from jaxopt_kernels._src.engine.rule import Rule, pytree
+
+
+class Traits(NamedTuple):
+    """What is known of a leaf while it is traced."""
+
+    decays: bool
+    has_ratio: bool
+    by_row: bool  # Its ratio, or its slots that can be, are by slice of axis 0.
+    is_clipped: bool  # The step's `clip` has yet to scale its gradient.
+    rounds_clipped: bool  # And then to round it to its own dtype, as `clip_by_global_norm` does.
+    path_hash: int
+
+
+@pytree
+class Stored:
+    """One parameter with its gradient and state, in the dtypes that they came in."""
+
+    slots: tuple[jax.Array, ...]  # In the rule's order.
+    master: jax.Array | None
+    param: jax.Array
+    grad_values: jax.Array
+    grad_ids: jax.Array | None
+    lr_scale: Scalar
+    traits: Traits = dataclasses.field(metadata={"static": True})
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of its arithmetic."""
+        return compute_dtype(self.param.dtype)
+
+    @property
+    def rounds_slots(self) -> bool:
+        """Whether stored slots differ from those that the step goes on from."""
+        return any(x.dtype not in (self.dtype, real_dtype(self.dtype)) for x in self.slots)
+
+
+@pytree
+class Step:
+    """What all leaves of one precision share. Its numbers have their real dtype."""
+
+    rule: Rule
+    lr: Scalar
+    weight_decay: Scalar
+    t: jax.Array
+    clip: Clip | None
+    skip: Skip
+    noise_key: jax.Array | None  # None unless rounding is stochastic.
+    apply: bool  # Whether parameters move here. Otherwise the caller asks for updates.
+    axis_name: AxisName = dataclasses.field(metadata={"static": True})
+
+    def sum_axes(self, leaf: Stored) -> Axes:
+        return split_axes(self.axis_name, leaf.param, leaf.grad_values)
+
+    def noise(self, leaf: Stored) -> Noise | None:
+        if self.noise_key is None:
+            return None
+        axes = surely_split_axes(self.axis_name, leaf.param)
+        return Noise(self.noise_key, leaf.traits.path_hash, axes)
+
+
+class Outcome(NamedTuple):
+    """A leaf after a step. Unless that is applied, only its slots have moved."""
+
+    slots: tuple[jax.Array, ...]
+    master: jax.Array | None = None
+    param: jax.Array | None = None
+    change: jax.Array | None = None  # Given if it is needed and does not follow from stored slots.
+
+
+class Ratios(NamedTuple):
+    logged: jax.Array  # One for each leaf: its ratio, the mean of its rows' ratios, or 1.
+    # Each leaf's ratio where an update needs it. Slices of `logged` would make XLA compile a
+    # different loop for every leaf.
+    needed: list[jax.Array | None]

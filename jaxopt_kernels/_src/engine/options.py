@@ -1,0 +1,74 @@
+"""The arguments that every optimizer takes, checked."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxopt_kernels._src.backend import dispatch
+from jaxopt_kernels._src.base import arguments, masks
+from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, NORM_LIMIT, SCHEDULED_RATE
+from jaxopt_kernels._src.base.types import AxisName, Mask, Params, Scalar, Scales
+
+
+class NamedMask(NamedTuple):
+    name: str = ""
+    mask: Mask = None
+    default: bool = False  # What None stands for.
+
+    @classmethod
+    def checked(cls, name: str, mask: Mask, *, default: bool) -> "NamedMask":
+        masks.check_mask(name, mask)
+        return cls(name, mask, default)
+
+    def resolve(self, params: Params) -> list[bool]:
+        return masks.resolve_mask(self.name, self.mask, params, self.default)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    learning_rate: Scalar | Callable[[jax.Array], ArrayLike]
+    weight_decay: Scalar
+    weight_decay_mask: NamedMask
+    skip_nonfinite: bool
+    master_weights: bool
+    state_dtype: np.dtype | None
+    stochastic_rounding: bool
+    seed: jax.Array | np.ndarray
+    axis_name: AxisName
+    backend: str
+    max_grad_norm: Scalar | None
+    lr_scale: Scales
+
+    @classmethod
+    def among(cls, given: Mapping[str, Any]) -> Self:
+        """Picks them from a factory's `locals()`. Its signature must spell them out for optax."""
+        rate, limit = given["learning_rate"], given["max_grad_norm"]
+        dispatch.check_backend(given["backend"])
+        return cls(
+            learning_rate=rate
+            if callable(rate)
+            else arguments.number("learning_rate", rate, NON_NEGATIVE),
+            weight_decay=arguments.number("weight_decay", given["weight_decay"], NON_NEGATIVE),
+            weight_decay_mask=NamedMask.checked(
+                "weight_decay_mask", given["weight_decay_mask"], default=True
+            ),
+            skip_nonfinite=arguments.flag("skip_nonfinite", given["skip_nonfinite"]),
+            master_weights=arguments.flag("master_weights", given["master_weights"]),
+            state_dtype=arguments.optional_float_dtype("state_dtype", given["state_dtype"]),
+            stochastic_rounding=arguments.flag("stochastic_rounding", given["stochastic_rounding"]),
+            seed=arguments.seed(given["seed"]),
+            axis_name=given["axis_name"],
+            backend=given["backend"],
+            max_grad_norm=arguments.optional_number("max_grad_norm", limit, NORM_LIMIT),
+            lr_scale=masks.checked_scales(given["lr_scale"]),
+        )
+
+    def rate(self, count: jax.Array) -> Scalar:
+        if not callable(self.learning_rate):
+            return self.learning_rate
+        name = "The learning_rate schedule's value"
+        return arguments.number(name, self.learning_rate(count), SCHEDULED_RATE)

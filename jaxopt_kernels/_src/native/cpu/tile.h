@@ -1,0 +1,126 @@
+// A few elements of one leaf, and what a rule does with them.
+#pragma once
+
+#include "../ffi/leaves.h"
+#include "../math/element.h"
+#include "handler.h"
+
+namespace jk {
+
+// Small enough that the processor overlaps the loops over one tile, and so its streams of memory.
+inline constexpr int64_t kTileSize = 512;
+inline constexpr int64_t kPrefetchDistance = kTileSize;
+
+// Where an array will be read soon. That may be past its end, so it is not a pointer.
+struct Ahead {
+  uintptr_t address, element_bytes;
+
+  template <typename Stored>
+  static Ahead Of(const Stored* x) {
+    return {reinterpret_cast<uintptr_t>(x) + kPrefetchDistance * sizeof(Stored), sizeof(Stored)};
+  }
+
+  // Inlined at once, or GCC would drop the call as having no effect.
+  __attribute__((always_inline)) void Fetch(int64_t i) const {
+    __builtin_prefetch(reinterpret_cast<void*>(address + i * element_bytes));
+  }
+};
+
+template <typename T>
+struct TileNumbers {
+  int64_t size;
+  T clip_shrink, clip_factor, weight_decay, lr;
+};
+
+// All arrays are in the format of the arithmetic. Those stored in another are converted copies.
+template <typename T>
+struct Tile : TileNumbers<T> {
+  static constexpr int kWidth = kLanes;
+  static constexpr bool kStoresWhileMeasuring = true;
+  const T *p, *g, *decayed, *start;
+  T *slots[kMaxSlots], *moved;
+  Ahead ahead[3 + kMaxSlots];  // The parameter, its master, its gradient and its slots.
+
+  Element<T> At(int64_t i) const {
+    return {g[i] * this->clip_shrink * this->clip_factor, this->weight_decay * decayed[i],
+            this->lr};
+  }
+  T Param(int64_t i) const { return p[i]; }
+  T Slot(int k, int64_t i) const { return slots[k][i]; }
+  void SetSlot(int k, int64_t i, T value) const { slots[k][i] = value; }
+  void Move(int64_t i, T change) const { moved[i] = start[i] + change; }
+
+  __attribute__((always_inline)) void Prefetch(int slot_count, int64_t i) const {
+    for (int k = 0; k < 3 + slot_count; ++k) ahead[k].Fetch(i);
+  }
+};
+
+// All arrays are bfloat16, and rounded stochastically. That step is bound by arithmetic and not by
+// memory, so it converts in the rule's own loop, where the noise is made while the divider works.
+template <typename T>
+struct SixByteTile : TileNumbers<T> {
+  static constexpr int kWidth = 2 * kLanes;
+  static constexpr bool kStoresWhileMeasuring = false;
+  BFloat16 *p, *slots[kMaxSlots];
+  const BFloat16* g;
+  const uint32_t* indices;
+  uint32_t keys[1 + kMaxSlots];
+  T decays;  // A bool would keep the loop from vectorising.
+
+  Element<T> At(int64_t i) const {
+    const T decay = this->weight_decay * Param(i);
+    return {Widen(g[i]) * this->clip_shrink * this->clip_factor, decays != 0 ? decay : -T(0),
+            this->lr};
+  }
+  T Param(int64_t i) const { return Widen(p[i]); }
+  T Slot(int k, int64_t i) const { return Widen(slots[k][i]); }
+  void SetSlot(int k, int64_t i, T value) const { slots[k][i] = Rounded(1 + k, i, value); }
+  void Move(int64_t i, T change) const { p[i] = Rounded(0, i, Param(i) + change); }
+
+  BFloat16 Rounded(int k, int64_t i, T value) const {
+    return BFloat16(StochasticBits<BFloat16>(value, Noise(keys[k], indices[i])));
+  }
+
+  __attribute__((always_inline)) void Prefetch(int slot_count, int64_t i) const {
+    Ahead::Of(p).Fetch(i), Ahead::Of(g).Fetch(i);
+    for (int k = 0; k < slot_count; ++k) Ahead::Of(slots[k]).Fetch(i);
+  }
+};
+
+// The squares of the parameter and of its direction, summed by lane.
+struct LaneSums {
+  double pp[kLanes] = {}, uu[kLanes] = {};
+};
+
+// A rule's loops. They are called by pointer, so that reading and writing tiles is compiled once.
+template <typename T>
+class TileRule {
+ public:
+  virtual bool DecayEntersSlots() const = 0;
+  virtual void Advance(const Tile<T>& tile) const = 0;
+  virtual void AdvanceAndMove(const Tile<T>& tile) const = 0;
+  virtual void AdvanceAndMove(const SixByteTile<T>& tile) const = 0;
+
+ protected:
+  ~TileRule() = default;
+};
+
+// The further loops of a rule with a trust ratio.
+template <typename T>
+class MeasuringRule {
+ public:
+  virtual void AdvanceAndMeasure(const Tile<T>& tile, LaneSums& sums) const = 0;
+  virtual void AdvanceAndMeasure(const SixByteTile<T>& tile, LaneSums& sums) const = 0;
+  virtual void Move(const Tile<T>& tile) const = 0;
+  virtual T Ratio(T pp, T uu) const = 0;
+
+ protected:
+  ~MeasuringRule() = default;
+};
+
+// Steps all leaves of a call. Defined in step.cc.
+template <typename T>
+void StepLeaves(Call& call, int slot_count, const TileRule<T>& rule,
+                const MeasuringRule<T>* measuring = nullptr);
+
+}  // namespace jk

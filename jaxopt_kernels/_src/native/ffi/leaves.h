@@ -1,0 +1,116 @@
+// The operands of an optimizer's kernel. Their Python side is engine/natively.py.
+//
+// Operands: numbers, [noise key], [each leaf's lr_scale], [each leaf's two sums]; then for each
+// leaf
+//   its parameter, [master], slots, [ascending row ids], gradient, [run starts].
+// Results: each leaf's ratio or, in phase kMeasure, its two sums; then for each leaf
+//   [parameter, [master]], slots, [change], [ratio].
+#pragma once
+
+#include <vector>
+
+#include "../math/rounding.h"
+#include "arguments.h"
+
+namespace jk {
+
+inline constexpr int kMaxSlots = 3;
+
+// A split leaf's sums must cross between shards, so its step is two calls.
+enum Phase : int64_t { kWhole, kMeasure, kFinish };
+
+enum LeafFlags : int64_t {
+  kHasMaster = 1,
+  kIsSparse = 2,
+  kDecays = 4,
+  kHasRatio = 8,
+  kIsClipped = 16,
+  kRoundsClipped = 32,  // A clipped gradient is rounded to the format that it came in.
+  kHasRuns = 64,
+  kWantsChange = 128,
+  kWantsRatio = 256,
+};
+
+template <typename T>
+struct Leaf {
+  int64_t flags, row_size, id_count = 0, run_count = 0;
+  Floats param, grad, slots[kMaxSlots];
+  T *master = nullptr, *change = nullptr, *ratio = nullptr;
+  const int32_t* ids = nullptr;
+  // A shard is equally long runs of the whole leaf. Noise follows the index in the whole.
+  const uint32_t* run_starts = nullptr;
+  uint32_t noise_keys[1 + kMaxSlots] = {};  // The parameter's, then each slot's.
+  T lr_scale = 1;
+  bool has_other_slots = false;  // Whether the slots are stored in a format other than T.
+
+  Leaf(Arguments& call, int64_t flags, int slot_count, bool apply)
+      : flags(flags), row_size(call.NextRowSize()), param(call.AnyFloats(call.NextSize())) {
+    const bool narrow = param.Is16Bit() && std::is_same_v<T, float>;
+    call.Require(narrow || (param.dtype == kDtype<T> && !Has(kHasMaster)),
+                 "a parameter has the wrong dtype");
+    if (apply) call.Overwrite(param);
+    if (Has(kHasMaster)) {
+      const Floats array = call.Input(kDtype<T>, size());
+      if (apply) call.Overwrite(array);
+      master = static_cast<T*>(array.data);
+    }
+    for (int k = 0; k < slot_count; ++k) {
+      call.Overwrite(slots[k] = call.AnyFloats(size()));
+      call.Require(slots[k].dtype == slots[0].dtype, "a leaf's slots must have one dtype");
+    }
+    has_other_slots = slots[0].dtype != kDtype<T>;
+    if (Has(kIsSparse)) ids = call.Input<int32_t>(id_count = call.NextSize());
+    grad = Has(kIsSparse) ? call.Input(kDtype<T>, id_count * row_size) : call.AnyFloats(size());
+    if (Has(kHasRuns)) {
+      run_starts = call.Input<uint32_t>(run_count = call.NextSize());
+      call.Require(!size() || (run_count && size() % run_count == 0), "the runs do not fit a leaf");
+    }
+    if (Has(kWantsChange)) change = call.Output<T>(size());
+    if (Has(kWantsRatio)) ratio = call.Output<T>(1);
+  }
+
+  int64_t size() const { return param.size; }
+  bool Has(LeafFlags flag) const { return flags & flag; }
+};
+
+// One call. Check call.Mismatched() before using it.
+template <typename T>
+struct Step {
+  int slot_count;
+  bool apply, skip, stochastic;
+  int64_t phase;
+  T lr, weight_decay, clip_shrink, clip_factor;
+  const T* total_sums = nullptr;
+  T* summary;
+  std::vector<Leaf<T>> leaves;
+
+  Step(Arguments& call, int slot_count)
+      : slot_count(slot_count),
+        apply(call.Option("apply")),
+        skip(call.Number("skip") != 0),
+        stochastic(call.Options("salts").size() > 0),
+        phase(call.Option("phase")),
+        lr(call.Number("lr")),
+        weight_decay(call.Number("weight_decay")),
+        clip_shrink(call.OptionalNumber("clip_shrink").value_or(1)),
+        clip_factor(call.OptionalNumber("clip_factor").value_or(1)) {
+    const auto flags = call.Options("flags"), salts = call.Options("salts");
+    const size_t count = flags.size(), arrays = 1 + slot_count;
+    call.Require(phase >= kWhole && phase <= kFinish, "there is no such phase");
+    call.Require(!stochastic || salts.size() == count * arrays, "each array needs one salt");
+    const uint32_t* key = stochastic ? call.Input<uint32_t>(1) : nullptr;
+    const T* scales = call.Option("scaled") ? call.Input<T>(count) : nullptr;
+    if (phase == kFinish) total_sums = call.Input<T>(2 * count);
+    summary = call.Output<T>(phase == kMeasure ? 2 * count : count);
+    leaves.reserve(count);
+    for (size_t i = 0; i < count && call.error().success(); ++i) {
+      Leaf<T>& leaf = leaves.emplace_back(call, flags[i], slot_count, apply);
+      if (scales) leaf.lr_scale = scales[i];
+      for (size_t k = 0; key && k < arrays; ++k) {
+        leaf.noise_keys[k] = FoldIn(*key, salts[i * arrays + k]);
+      }
+    }
+  }
+};
+
+}  // namespace jk

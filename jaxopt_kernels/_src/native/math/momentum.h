@@ -1,0 +1,44 @@
+// Gradient descent with momentum.
+#pragma once
+
+#include "element.h"
+
+namespace jk {
+
+// The momentum rule, which RMSProp applies too.
+template <typename T>
+struct Velocity {
+  T beta, damping, nesterov, lr_in_momentum;
+
+  template <typename Numbers>
+  explicit Velocity(Numbers& given)
+      : beta(given.Number("beta")),
+        damping(given.Number("damping")),
+        nesterov(given.Number("nesterov")),
+        lr_in_momentum(given.Number("lr_in_momentum")) {}
+
+  T Push(T lr, T g) const { return (lr_in_momentum != 0 ? -lr : 1) * g; }
+  T Advanced(T lr, T g, T v) const { return beta * v + damping * Push(lr, g); }
+
+  T Change(T lr, T g, T v) const {
+    const T ahead = beta * v + Push(lr, g);
+    return (lr_in_momentum != 0 ? 1 : -lr) * (nesterov != 0 ? ahead : v);
+  }
+};
+
+template <typename T>
+struct Momentum {
+  static constexpr int kSlots = 1;
+  static constexpr bool kDecayEntersSlots = true;
+  T batch_size;
+  Velocity<T> velocity;
+
+  template <typename Numbers>
+  explicit Momentum(Numbers& given) : batch_size(given.Number("batch_size")), velocity(given) {}
+
+  T Gradient(Element<T> e) const { return e.g / batch_size + e.decay; }
+  void Advance(Element<T> e, T* v) const { *v = velocity.Advanced(e.lr, Gradient(e), *v); }
+  T Change(Element<T> e, const T* v) const { return velocity.Change(e.lr, Gradient(e), *v); }
+};
+
+}  // namespace jk

@@ -1,0 +1,83 @@
+"""Skipping all of a transformation, or none of it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from jaxopt_kernels._src.base.arguments import flag
+from jaxopt_kernels._src.base.types import AxisName, Grads, Params, State, Updates
+from jaxopt_kernels._src.engine import norms, skipping
+from jaxopt_kernels._src.engine.transformation import Extra, Wrapper
+
+
+class SkipTogetherState(NamedTuple):
+    """The state of `skip_together`: the optimizers' two skip counters, and `tx`'s state."""
+
+    skipped: jax.Array
+    consecutive_skips: jax.Array
+    inner_state: State
+
+
+def skip_together(
+    tx: optax.GradientTransformation, *, skip_nonfinite: bool = True, axis_name: AxisName = None
+) -> optax.GradientTransformationExtraArgs:
+    """Skips the whole of `tx` when `skip_update` is true, or a gradient holds an inf or a NaN.
+
+    A skipped step changes no bit of the params or of `tx`'s state, its schedules and counts
+    included. By themselves, the members of a `chain` or `partition` each skip alone, or not at all.
+
+    Args:
+        tx: Any optax transformation.
+        skip_nonfinite: If False, only `skip_update` skips.
+        axis_name: The `shard_map` axis over which leaves are split. Its shards skip together.
+
+    Returns:
+        A transformation whose state is a `SkipTogetherState`.
+
+    >>> import jax.numpy as jnp, optax, jaxopt_kernels as jk
+    >>> tx, params = jk.skip_together(optax.adamw(0.1)), jnp.ones(2)
+    >>> params, state = jk.step(tx, jnp.array([1.0, jnp.nan]), tx.init(params), params)
+    >>> params.tolist(), int(state.skipped)
+    ([1.0, 1.0], 1)
+    """
+    return SkipTogether(tx, flag("skip_nonfinite", skip_nonfinite), axis_name).transformation()
+
+
+class SkipTogether(Wrapper):
+    name = "skip_together"
+
+    def __init__(
+        self, tx: optax.GradientTransformation, skip_nonfinite: bool, axis_name: AxisName
+    ) -> None:
+        super().__init__(tx)
+        self.skip_nonfinite, self.axis_name = skip_nonfinite, axis_name
+
+    def init(self, params: Params) -> SkipTogetherState:
+        return SkipTogetherState(
+            jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), self.inner.init(params)
+        )
+
+    def run(
+        self,
+        grads: Grads,
+        state: State,
+        params: Params,
+        skip_update: ArrayLike | None,
+        extra: Extra,
+        *,
+        apply: bool,
+    ) -> tuple[Params | Updates, State]:
+        self.require_state(state, SkipTogetherState)
+        nonfinite = None
+        if self.skip_nonfinite:
+            nonfinite = norms.any_nonfinite(norms.nonzero_parts(grads, self.backend), self.backend)
+        skip = skipping.should_skip(skip_update, nonfinite, self.axis_name)
+        result, inner_state = self.run_inner(
+            grads, state.inner_state, params, skip, extra, apply=apply, count_skips=False
+        )
+        return result, state._replace(
+            inner_state=inner_state, **skipping.next_skip_counters(skip, state)
+        )
