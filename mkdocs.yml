@@ -8,6 +8,7 @@ theme:
 nav:
   - Home: index.md
   - optimizers.md
+  - wrappers.md
   - sparse.md
   - precision.md
   - layers.md

@@ -36,6 +36,7 @@ _lamb = functools.partial(jk.lamb, weight_decay=0.01, weight_decay_mask=is_matri
 RECIPES = [
     Recipe("momentum", functools.partial(jk.momentum, nesterov=True), 0.1),
     Recipe("RMSProp", functools.partial(jk.rmsprop, centered=True), 0.005),
+    Recipe("AdamW", functools.partial(jk.adamw, weight_decay_mask=is_matrix), 0.01),
     Recipe("LAMB", _lamb, 0.02),
     Recipe("LAMB, bfloat16", _lamb, 0.02, jnp.bfloat16),
 ]
@@ -85,15 +86,15 @@ def train(recipe: Recipe, epochs: int = EPOCHS) -> float:
     images, held_out_images, labels, held_out_labels = load()
     batches = len(images) // BATCH_SIZE
     schedule = optax.warmup_cosine_decay_schedule(0, recipe.peak_rate, batches, epochs * batches)
-    tx = optax.chain(optax.clip_by_global_norm(1.0), recipe.optimizer(schedule))
+    tx = recipe.optimizer(schedule, max_grad_norm=1.0, skip_nonfinite=True)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
     def step(params: Any, state: Any, stats: Any, *batch: Any) -> tuple[Any, Any, Any, jax.Array]:
         (loss, stats), grads = jax.value_and_grad(loss_and_stats, has_aux=True)(
             params, stats, *batch
         )
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, stats, loss
+        params, state = jk.step(tx, grads, state, params)
+        return params, state, stats, loss
 
     params, stats = init_model(recipe.dtype)
     state, rng = tx.init(params), np.random.default_rng(0)

@@ -103,8 +103,7 @@ def trainer(corpus: Corpus, sparse: bool) -> Iterator[Any]:
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, *batch: Any) -> tuple[Any, Any]:
-        updates, state = tx.update(gradient(params, *batch)[1], state, params)
-        return optax.apply_updates(params, updates), state
+        return jk.step(tx, gradient(params, *batch)[1], state, params)
 
     params = init_params(corpus)
     state = tx.init(params)

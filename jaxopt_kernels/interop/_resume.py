@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_kernels._src.base.types import LearningRate
+from jaxopt_kernels._src.base.types import AxisName, Grads, LearningRate, Params, PyTree, State
 from jaxopt_kernels._src.engine.norms import all_finite
 from jaxopt_kernels._src.optimizers.momentum import momentum
 from jaxopt_kernels._src.optimizers.rmsprop import rmsprop
@@ -59,7 +59,11 @@ def slots(groups: list[Group]) -> dict[str, dict[str, np.ndarray]]:
 
 
 def resume(
-    parts: Mapping[str, Part], labels: Any, params: Any, fields: Mapping[str, Any], **options: Any
+    parts: Mapping[str, Part],
+    labels: PyTree,
+    params: Params,
+    fields: Mapping[str, Any],
+    **options: Any,
 ) -> tuple[optax.GradientTransformationExtraArgs, Any]:
     """The transformation for all leaves, and its state with `fields`, trees like `params`."""
     if set(jax.tree.leaves(labels)) == set(parts) and len(parts) == 1:
@@ -78,7 +82,7 @@ def resume(
     return tx, state
 
 
-def _filled(state: Any, count: int, fields: Mapping[str, Any]) -> Any:
+def _filled(state: State, count: int, fields: Mapping[str, Any]) -> Any:
     def fill(value: Any, fresh: Any) -> Any:
         # `fresh` has no leaves where it is another group's, or the master of a float32 leaf.
         return jax.tree.map(lambda x: jnp.array(value, x.dtype), fresh)
@@ -92,7 +96,7 @@ def _filled(state: Any, count: int, fields: Mapping[str, Any]) -> Any:
 
 
 def _maximizing(tx: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(grads: Grads, state: State, params: Params = None, **extra: Any) -> Any:
         negated = jax.tree.map(lambda g: g * -1, grads, is_leaf=is_sparse)
         return tx.update(negated, state, params, **extra)
 
@@ -100,12 +104,12 @@ def _maximizing(tx: optax.GradientTransformationExtraArgs) -> optax.GradientTran
 
 
 def _skipping_together(
-    tx: optax.GradientTransformationExtraArgs, labels: Any, axis_name: Any
+    tx: optax.GradientTransformationExtraArgs, labels: PyTree, axis_name: AxisName
 ) -> optax.GradientTransformationExtraArgs:
     """Left alone, a group would look at its own gradients only, and the others would step."""
 
     def update(
-        grads: Any, state: Any, params: Any = None, *, skip_update: Any = False, **extra: Any
+        grads: Grads, state: State, params: Params = None, *, skip_update: Any = False, **extra: Any
     ) -> Any:
         trained = jax.tree.map(lambda label, g: None if label == FROZEN else g, labels, grads)
         skip = ~all_finite(trained, axis_name=axis_name)

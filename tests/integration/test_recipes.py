@@ -136,14 +136,14 @@ def test_accumulation_is_the_whole_batch_less_bad_micro_batches():
 
 def test_a_plateau_reduces_the_rate_as_optax_does_in_float32():
     r = recipe("Reducing the rate")
-    params, state, progress = r.params, r.state, r.progress
+    params, state = r.params, r.state
     for _ in range(39):
-        params, state, progress = r.train_step(params, state, progress, r.x, r.y)
+        params, state = r.train_step(params, state, r.x, r.y)
 
     tx = optax.chain(optax.lamb(0.3), optax.contrib.reduce_on_plateau(factor=0.5, patience=2))
     start = r.init(jnp.bfloat16)
     expected, reference = with_optax(tx, lambda p: r.loss(p, r.x, r.y), start, 40)
-    assert progress.scale == reference[1].scale < 0.1
+    assert state.inner_state[1].scale == reference[1].scale < 0.1
     assert_moved_alike(params, state, expected, start)
 
 
@@ -153,6 +153,7 @@ SWITCHES = {
     "sgd": (optax.sgd(RATE, 0.9), jk.momentum(RATE, 0.9, lr_in_momentum=False)),
     "rmsprop": (optax.rmsprop(RATE), jk.rmsprop(RATE)),
     "centered": (optax.rmsprop(RATE, **CENTERED), jk.rmsprop(RATE, **CENTERED)),
+    "adamw": (optax.adamw(RATE), jk.adamw(RATE)),
     "lamb": (optax.lamb(RATE, weight_decay=0.1), jk.lamb(RATE, weight_decay=0.1)),
 }
 

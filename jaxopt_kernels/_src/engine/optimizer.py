@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
-from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.placement import Placement, placement_of
@@ -16,13 +15,13 @@ from jaxopt_kernels._src.base.arguments import as_dtype, is_known
 from jaxopt_kernels._src.base.dtypes import real_dtype
 from jaxopt_kernels._src.base.masks import resolve_scales
 from jaxopt_kernels._src.base.sharding import shard_count, sharded_like
-from jaxopt_kernels._src.base.types import Grads, Params, State, Updates
+from jaxopt_kernels._src.base.types import Grads, Params, State
 from jaxopt_kernels._src.engine import gradients, natively, on_xla, rounding, skipping, storage
 from jaxopt_kernels._src.engine import state as states
 from jaxopt_kernels._src.engine.operands import Step, Stored, Traits
 from jaxopt_kernels._src.engine.options import NamedMask, Options
 from jaxopt_kernels._src.engine.rule import Rule
-from jaxopt_kernels._src.engine.transformation import Extra, Stepper
+from jaxopt_kernels._src.engine.transformation import Call, Result, Stepper
 from jaxopt_kernels._src.engine.trees import ParamTree
 
 _NO_LEAF = NamedMask()
@@ -55,22 +54,13 @@ class Optimizer(Stepper):
         by_row = self.row_mask.resolve(params) if has_rows else [False] * len(tree.leaves)
         return states.initial(self.rule, self.options, tree, by_row)
 
-    def run(
-        self,
-        grads: Grads,
-        state: State,
-        params: Params,
-        skip_update: ArrayLike | None,
-        extra: Extra,
-        *,
-        apply: bool,
-    ) -> tuple[Params | Updates, State]:
+    def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_params(grads, params)
         self.require_state(state, self.rule.state_type)
         options, tree, count = self.options, ParamTree(params), skipping.counter(state, "count")
         prepared = gradients.prepare(tree, grads, options)
         leaves = self._leaves(tree, params, prepared, state)
-        skip = skipping.should_skip(skip_update, prepared.nonfinite, options.axis_name)
+        skip = skipping.should_skip(call.skip_update, prepared.nonfinite, options.axis_name)
         key = rounding.step_key(options.seed, count) if options.stochastic_rounding else None
         numbers = self.rule, options.rate(count), options.weight_decay
 
@@ -79,7 +69,15 @@ class Optimizer(Stepper):
             cast = functools.partial(as_dtype, dtype=dtype)
             rule, lr, decay, clip = jax.tree.map(cast, (*numbers, prepared.clip))
             return Step(
-                rule, lr, decay, count.astype(dtype) + 1, clip, skip, key, apply, options.axis_name
+                rule,
+                lr,
+                decay,
+                count.astype(dtype) + 1,
+                clip,
+                skip,
+                key,
+                call.apply,
+                options.axis_name,
             )
 
         placement = placement_of([x for x in jax.tree.leaves(leaves) if isinstance(x, jax.Array)])
@@ -87,8 +85,8 @@ class Optimizer(Stepper):
             leaves = list(map(_sharded_alike, leaves))
         by_index: dict[int, _Stepped] = {}
         logs = []
-        for (dtype, call), members in self._groups(tree, leaves, placement, apply).items():
-            backend = "xla" if call is None else self.backend
+        for (dtype, batch), members in self._groups(tree, leaves, placement, call.apply).items():
+            backend = "xla" if batch is None else self.backend
             stepped, log = _step(
                 backend,
                 self._subject(tree, members[0]),

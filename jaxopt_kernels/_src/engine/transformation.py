@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,15 @@ from jaxopt_kernels._src.base.types import Grads, Params, PyTree, Skip, State, U
 from jaxopt_kernels._src.engine import skipping
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
 
-Extra: TypeAlias = dict[str, Any]  # The keywords of a call, which optax passes on to every stage.
+Result: TypeAlias = tuple[Params | Updates, State]
+
+
+class Call(NamedTuple):
+    """What a call of `update` or `step` asks for."""
+
+    apply: bool  # Whether to return new params, rather than updates.
+    skip_update: ArrayLike | None
+    extra: dict[str, Any]  # Other keywords, which optax passes on to every stage.
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
@@ -47,17 +55,8 @@ class Stepper(abc.ABC):
     def init(self, params: Params) -> State: ...
 
     @abc.abstractmethod
-    def run(
-        self,
-        grads: Grads,
-        state: State,
-        params: Params,
-        skip_update: ArrayLike | None,
-        extra: Extra,
-        *,
-        apply: bool,
-    ) -> tuple[Params | Updates, State]:
-        """The new params if `apply`, and otherwise the updates; and the new state."""
+    def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
+        """The new params if `call.apply`, and otherwise the updates; and the new state."""
 
     @property
     def __name__(self) -> str:
@@ -72,7 +71,7 @@ class Stepper(abc.ABC):
         skip_update: ArrayLike | None = False,
         **extra: Any,
     ) -> tuple[Updates, State]:
-        return self._run(updates, state, params, skip_update, extra, apply=False)
+        return self._run(updates, state, params, Call(False, skip_update, extra))
 
     def step(
         self,
@@ -83,24 +82,15 @@ class Stepper(abc.ABC):
         skip_update: ArrayLike | None = False,
         **extra: Any,
     ) -> tuple[Params, State]:
-        return self._run(grads, state, params, skip_update, extra, apply=True)
+        return self._run(grads, state, params, Call(True, skip_update, extra))
 
     def transformation(self) -> Transformation:
         return Transformation(self.init, self)
 
-    def _run(
-        self,
-        grads: Grads,
-        state: State,
-        params: Params,
-        skip_update: ArrayLike | None,
-        extra: Extra,
-        *,
-        apply: bool,
-    ) -> tuple[Params | Updates, State]:
+    def _run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         with jax.named_scope(self.name):
-            result, new_state = self.run(grads, state, params, skip_update, extra, apply=apply)
-        skipping.note_held(skip_update, new_state, state)
+            result, new_state = self.run(grads, state, params, call)
+        skipping.note_held(call.skip_update, new_state, state)
         return result, new_state
 
     def require_params(self, grads: Grads, params: Params) -> None:
@@ -129,6 +119,8 @@ class Stepper(abc.ABC):
 class Wrapper(Stepper):
     """A stepper around any transformation."""
 
+    inner_counts_skips = True  # Whether the skip counters inside it move when it skips.
+
     def __init__(self, tx: optax.GradientTransformation) -> None:
         if not all(callable(getattr(tx, name, None)) for name in ("init", "update")):
             raise TypeError(
@@ -143,30 +135,21 @@ class Wrapper(Stepper):
         )
 
     def run_inner(
-        self,
-        grads: Grads,
-        state: State,
-        params: Params,
-        skip: Skip,
-        extra: Extra,
-        *,
-        apply: bool,
-        count_skips: bool = True,
-    ) -> tuple[Params | Updates, State]:
+        self, grads: Grads, state: State, params: Params, call: Call, skip: Skip
+    ) -> Result:
         """Runs the wrapped transformation, and skips all of it, whether or not it knows how to."""
-        if skip is not None:
-            extra = extra | {"skip_update": skip}
+        extra = call.extra if skip is None else call.extra | {"skip_update": skip}
         run: Callable[..., tuple[PyTree, State]] = (
-            self.inner.step if apply and self.is_fused else self.inner.update
+            self.inner.step if call.apply and self.is_fused else self.inner.update
         )
         result, new_state = run(grads, state, params, **extra)
         if not self.is_fused:
             result = jax.tree.map(
                 lambda x: skipping.update_unless_skipped(skip, x), result, is_leaf=is_sparse
             )
-            result = apply_updates(params, result) if apply else result
+            result = apply_updates(params, result) if call.apply else result
         return result, skipping.state_unless_skipped(
-            skip, new_state, state, count_skips=count_skips
+            skip, new_state, state, count_skips=self.inner_counts_skips
         )
 
 

@@ -3,12 +3,11 @@
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype
-from jaxopt_kernels._src.base.types import Grads, Params, State, Updates
+from jaxopt_kernels._src.base.types import Grads, Params, State
 from jaxopt_kernels._src.engine.skipping import should_skip
-from jaxopt_kernels._src.engine.transformation import Extra, Wrapper
+from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
 from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged
@@ -46,16 +45,7 @@ class LazyRows(Wrapper):
         check_supported(state)
         return state
 
-    def run(
-        self,
-        grads: Grads,
-        state: State,
-        params: Params,
-        skip_update: ArrayLike | None,
-        extra: Extra,
-        *,
-        apply: bool,
-    ) -> tuple[Params | Updates, State]:
+    def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_params(grads, params)
         tree, backend = ParamTree(params, allow_frozen=True), self.backend
         block_grads, blocks, ids = tree.grads(grads), list(tree.leaves), {}
@@ -77,9 +67,7 @@ class LazyRows(Wrapper):
             jax.tree.unflatten(layout, block_state),
             unflatten(blocks),
         )
-        moved, moved_state = self.run_inner(
-            *arguments, should_skip(skip_update), extra, apply=apply
-        )
+        moved, moved_state = self.run_inner(*arguments, call, should_skip(call.skip_update))
 
         pieces = [
             new if i is None else rows.put(jnp.asarray(old), ids[i], new, backend)
@@ -90,7 +78,7 @@ class LazyRows(Wrapper):
             table = tree.leaves[i]
             results[i] = (
                 rows.put_params(table, listed, results[i], backend)
-                if apply
+                if call.apply
                 else RowSparse(listed, results[i], len(table))
             )
         return unflatten(results), jax.tree.unflatten(layout, pieces)

@@ -11,9 +11,9 @@ from jaxopt_kernels._src.base import arguments, origins
 from jaxopt_kernels._src.base.collectives import varying_axes
 from jaxopt_kernels._src.base.dtypes import is_16_bit, negative_zero
 from jaxopt_kernels._src.base.sharding import sharded_like
-from jaxopt_kernels._src.base.types import Grads, Params, PyTree, Skip, State, Updates
+from jaxopt_kernels._src.base.types import Grads, Params, PyTree, Skip, State
 from jaxopt_kernels._src.engine import rounding, skipping, storage
-from jaxopt_kernels._src.engine.transformation import Extra, Wrapper, apply_updates
+from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper, apply_updates
 from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged, with_values
@@ -81,25 +81,16 @@ class MixedPrecision(Wrapper):
         masters = storage.initial_masters(tree, self.master_weights)
         return MixedPrecisionState(jnp.zeros((), jnp.int32), masters, self.inner.init(wide))
 
-    def run(
-        self,
-        grads: Grads,
-        state: State,
-        params: Params,
-        skip_update: ArrayLike | None,
-        extra: Extra,
-        *,
-        apply: bool,
-    ) -> tuple[Params | Updates, State]:
+    def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_params(grads, params)
         self.require_state(state, MixedPrecisionState)
-        tree, skip = ParamTree(params, allow_frozen=True), skipping.should_skip(skip_update)
+        tree, skip = ParamTree(params, allow_frozen=True), skipping.should_skip(call.skip_update)
         masters = tree.masters(state.master, storage.master_dtypes(tree, self.master_weights))
         unflatten = tree.structure.unflatten
         wide = unflatten(map(_weights, tree.leaves, masters))
         grads = jax.tree.map(_widened, grads, is_leaf=is_sparse)
         updates, inner_state = self.run_inner(
-            grads, state.inner_state, wide, skip, extra, apply=False
+            grads, state.inner_state, wide, call._replace(apply=False), skip
         )
         if skipping.counts_skips(inner_state):  # It may have skipped by itself.
             skip = inner_state.consecutive_skips > 0
@@ -119,7 +110,7 @@ class MixedPrecision(Wrapper):
                 if key is None
                 else rounding.Noise(key, rounding.path_hash(path), varying_axes(param))
             )
-            moves.append(self._move(param, master, change, noise, skip, apply))
+            moves.append(self._move(param, master, change, noise, skip, call.apply))
         master = None if state.master is None else unflatten(move.master for move in moves)
         return unflatten(move.result for move in moves), MixedPrecisionState(
             skipping.next_count(skip, state), master, inner_state

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.arguments import flag
-from jaxopt_kernels._src.base.types import AxisName, Grads, Params, State, Updates
+from jaxopt_kernels._src.base.types import AxisName, Grads, Params, State
 from jaxopt_kernels._src.engine import norms, skipping
-from jaxopt_kernels._src.engine.transformation import Extra, Wrapper
+from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
 
 
 class SkipTogetherState(NamedTuple):
@@ -48,6 +47,7 @@ def skip_together(
 
 class SkipTogether(Wrapper):
     name = "skip_together"
+    inner_counts_skips = False
 
     def __init__(
         self, tx: optax.GradientTransformation, skip_nonfinite: bool, axis_name: AxisName
@@ -60,24 +60,13 @@ class SkipTogether(Wrapper):
             jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), self.inner.init(params)
         )
 
-    def run(
-        self,
-        grads: Grads,
-        state: State,
-        params: Params,
-        skip_update: ArrayLike | None,
-        extra: Extra,
-        *,
-        apply: bool,
-    ) -> tuple[Params | Updates, State]:
+    def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_state(state, SkipTogetherState)
         nonfinite = None
         if self.skip_nonfinite:
             nonfinite = norms.any_nonfinite(norms.nonzero_parts(grads, self.backend), self.backend)
-        skip = skipping.should_skip(skip_update, nonfinite, self.axis_name)
-        result, inner_state = self.run_inner(
-            grads, state.inner_state, params, skip, extra, apply=apply, count_skips=False
-        )
+        skip = skipping.should_skip(call.skip_update, nonfinite, self.axis_name)
+        result, inner_state = self.run_inner(grads, state.inner_state, params, call, skip)
         return result, state._replace(
             inner_state=inner_state, **skipping.next_skip_counters(skip, state)
         )
