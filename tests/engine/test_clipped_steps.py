@@ -96,6 +96,17 @@ def test_a_partition_after_clipping_steps_under_jit_as_it_does_eagerly(bad):
     assert_close(jax.jit(functools.partial(jk.step, tx))(*args), jk.step(tx, *args))
 
 
+@jax.jit
+def with_traced_limit(limit):
+    chain = optax.chain(jk.clip_by_global_norm(limit), descent(NATIVE, skip_nonfinite=True))
+    both = chain, descent(NATIVE, max_grad_norm=limit, skip_nonfinite=True)
+    return [jk.step(tx, GRADS[0], tx.init(PARAMS), PARAMS)[0] for tx in both]
+
+
+def test_a_traced_limit_that_is_nan_skips_the_step():
+    assert_same_bits(with_traced_limit(np.nan), [PARAMS, PARAMS])
+
+
 def test_a_stage_between_clipping_and_the_optimizer_is_not_passed_over():
     tx = optax.chain(jk.clip_by_global_norm(5.0), optax.scale(2.0), descent(NATIVE))
     assert_close(run(tx, jnp.zeros(2), [jnp.array([30.0, 40])])[0], [-6, -8])

@@ -9,7 +9,8 @@ import numpy as np
 import optax
 import pytest
 from devices import collectives, exchanged, make_mesh, sharded
-from jax.sharding import NamedSharding
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close, assert_same_bits, each_backend, each_road, lowered, needs_native
 
@@ -166,3 +167,40 @@ def test_vmap_and_grad_on_a_mesh_take_the_definition(kind):
         jnp.array([0.1, 0.2]),
     )
     assert_close(slopes(rates, split), slopes(rates, ARRAYS[0]), 1e-4)
+
+
+def test_a_step_on_automatic_axes_can_be_serialized(mesh):
+    x = jax.device_put(ARRAYS[0], NamedSharding(mesh, P("i")))
+    compiled = (
+        jax.jit(functools.partial(two_steps, jk.lamb(0.1, backend="native"))).lower(x).compile()
+    )
+    loaded = deserialize_and_load(*serialize(compiled), execution_devices=list(mesh.devices.flat))
+    assert_same_bits(loaded(x), compiled(x))
+
+
+def test_an_abstract_mesh_may_be_larger_than_this_machine():
+    x = jax.ShapeDtypeStruct(
+        (16,), "f", sharding=NamedSharding(AbstractMesh((16,), ("i",), (AxisType.Auto,)), P("i"))
+    )
+    traced = jax.jit(functools.partial(two_steps, jk.lamb(0.1))).trace(x)
+    assert "jk_lamb" not in traced.lower(lowering_platforms=("cpu",)).as_text()
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="the older partitioner is going away")
+def test_the_older_partitioner_gets_xla(mesh):
+    train = functools.partial(two_steps, jk.lamb(0.1))
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        actual = jax.jit(train)(jax.device_put(ARRAYS[0], NamedSharding(mesh, P("i"))))
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+    assert_close(actual, train(ARRAYS[0]))
+
+
+def test_params_with_reduced_axes():
+    tx = jk.momentum(0.5)
+    with jax.set_mesh(make_mesh("Explicit", i=2)):
+        params, grads = jax.reshard(jnp.ones(2), P(reduced={"i"})), jnp.ones(2)
+        state = tx.init(grads)
+        updates, _ = jax.jit(tx.update)(grads, state, params)
+    assert updates.tolist() == [-0.5, -0.5]

@@ -71,7 +71,7 @@ def test_it_steps_exactly_as_the_optimizers_own_options_do(options, step):
     grads = [GRADS[0], BAD, GRADS[1]]
     params, state = run(jk.mixed_precision(make(), **options), HALF, grads, step)
     expected, own = run(make(**options), HALF, grads, step)
-    assert_same_bits((params, state.master, state.count), (expected, own.master, own.count))
+    assert_same_bits((params, state.master, state.steps), (expected, own.master, own.count))
 
 
 def test_a_frozen_leaf_exports_what_it_was():
@@ -144,7 +144,24 @@ def test_other_keywords_reach_the_inner_transformation():
     assert jk.step(tx, 2.0, tx.init(1.0), 1.0, value=1.0)[0] == 0.5
 
 
-def test_shards_skip_together_and_have_their_own_noise(mesh):
+def test_a_line_search_that_refuses_unknown_keywords():
+    def loss(x):
+        return jnp.sum((x - 3) ** 2)
+
+    search = optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(5))
+    tx, x = jk.skip_together(search), jnp.ones(2)
+    extra = {"value": loss(x), "grad": jax.grad(loss)(x), "value_fn": loss}
+    expected = jk.step(search, extra["grad"], search.init(x), x, **extra)[0]
+    assert_close(jk.step(tx, extra["grad"], tx.init(x), x, **extra)[0], expected)
+    assert_same_bits(jk.step(tx, extra["grad"], tx.init(x), x, skip_update=True, **extra)[0], x)
+
+
+def test_a_skip_inside_a_chain_is_not_a_step():
+    tx = jk.mixed_precision(optax.chain(jk.lamb(0.1, skip_nonfinite=True), optax.scale(0.5)))
+    assert run(tx, HALF, [GRADS[0], BAD])[1].steps == 1
+
+
+def test_shards_skip_together_and_replicas_round_alike(mesh):
     rounding = jk.mixed_precision(optax.sgd(2**-9), master_weights=False, stochastic_rounding=True)
 
     def step(grads, params, axis_name="i"):
@@ -152,7 +169,7 @@ def test_shards_skip_together_and_have_their_own_noise(mesh):
         return jk.step(tx, grads, tx.init(params), params)[0]
 
     ones, on_shards = jnp.ones(64, jnp.bfloat16), sharded(step, mesh, P("i"), P("i"))
-    assert_same_bits(on_shards(ones, ones), step(ones, ones, None))
+    assert_same_bits(on_shards(ones, ones), jnp.tile(step(ones[:32], ones[:32], None), 2))
     assert_same_bits(on_shards(ones.at[0].set(np.nan), ones), ones)
 
 

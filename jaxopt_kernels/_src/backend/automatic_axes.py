@@ -19,6 +19,16 @@ from jaxopt_kernels._src.base.sharding import axes_by_dimension
 from jaxopt_kernels._src.base.types import PyTree
 
 
+class _Callbacks:
+    """Keeps callbacks alive for the compiler. A serialized executable no longer needs them."""
+
+    def __init__(self) -> None:
+        self.kept: list[object] = []
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return object, ()
+
+
 @dataclasses.dataclass(frozen=True)
 class OnAutomaticAxes:
     """Only the compiler knows how these leaves are split, so it calls back for the kernel."""
@@ -29,6 +39,13 @@ class OnAutomaticAxes:
     owned: Owners
     leaf_count: int
 
+    def obstacle(self) -> str | None:
+        if not getattr(jax.config, "jax_use_shardy_partitioner", True):
+            return "automatic axes need the Shardy partitioner, which is turned off."
+        if len(jax.devices("cpu")) < self.mesh.size:
+            return "its mesh has more devices than there are."
+        return None
+
     def lower(self, context: Context, values: Lowered, whole: Flat) -> Lowered:
         # A program in which JAX sees a custom partitioning may use only one mesh, and no abstract
         # one, on any platform. So JAX sees none until here, and has not looked up the devices.
@@ -37,7 +54,10 @@ class OnAutomaticAxes:
         axes = dataclasses.replace(
             without_devices, device_assignment=tuple(devices), abstract_mesh=self.mesh
         )
-        context = context.replace(module_context=module.replace(axis_context=axes))
+        callbacks = _Callbacks()
+        module.add_keepalive(callbacks)
+        module = module.replace(axis_context=axes, keepalives=callbacks.kept)
+        context = context.replace(module_context=module)
         return mlir.lower_fun(lambda *arrays: self._call(whole, arrays))(context, *values)
 
     def _call(self, whole: Flat, arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -75,7 +95,6 @@ class OnAutomaticAxes:
         call = custom_partitioning(lambda *_: tuple(jnp.zeros(x.shape, x.dtype) for x in results))
         call.def_partition(
             partition,
-            infer_sharding_from_operands=lambda *args: partition(*args)[2],
             decode_shardings=False,
             sharding_rule=f"{_factors('in', owned, args)} -> {_factors('out', returned, results)}",
         )

@@ -162,6 +162,8 @@ class _ByPlatform(Chooser):
             self.placement.mesh.size, 1
         ):
             self.fall_back("the program is for several devices, but its arrays name no mesh.")
+        elif self.partitioned and (reason := self.partitioned.obstacle()):
+            self.fall_back(reason)
         elif self.partitioned:
             return self.partitioned.lower(context, values, tuned)
         else:

@@ -16,6 +16,7 @@ class Layout(enum.Enum):
     EXPLICIT = "are on a mesh with explicit axes"
     AUTOMATIC = "are on a mesh with automatic axes"
     MIXED = "are on several meshes, or on one with several kinds of axes"
+    PARTIAL_SUMS = "have reduced or unreduced axes"
     SYMBOLIC = "have symbolic shapes"
 
 
@@ -42,4 +43,6 @@ def placement_of(arrays: Sequence[jax.Array]) -> Placement:
         if len(meshes) > 1:
             return Placement(Layout.MIXED, mesh)
         mesh = meshes.pop() if meshes else mesh
+    if any(x.sharding.spec.reduced or x.sharding.spec.unreduced for x in types):
+        return Placement(Layout.PARTIAL_SUMS, mesh)
     return Placement(_LAYOUTS.get(frozenset(mesh.axis_types), Layout.MIXED), mesh)

@@ -73,7 +73,11 @@ def resolve_mask(name: str, mask: Mask, params: Params, default: bool) -> list[b
 def resolve_scales(scales: Scales, params: Params) -> list[Scalar]:
     """One number for each leaf of `params`, from what `checked_scales` returned."""
     if _is_function(scales):
-        scales = checked_scales(scales(params))
+        try:
+            return _spread("lr_scale", checked_scales(scales(params)), params)
+        except TypeError as error:
+            error.add_note("lr_scale is called on the params. A schedule belongs in learning_rate.")
+            raise
     return _spread("lr_scale", 1.0 if scales is None else scales, params)
 
 

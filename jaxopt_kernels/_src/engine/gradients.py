@@ -52,7 +52,7 @@ def prepare(tree: ParamTree, grads: Grads, options: Options) -> Prepared:
         else leaf._replace(values=clip.scale(leaf.values))
         for leaf, param in zip(leaves, tree.leaves, strict=True)
     ]
-    nonfinite = ~jnp.isfinite(norm.shrunk) if options.skip_nonfinite else None
+    nonfinite = _spoiled(norm.shrunk, clip) if options.skip_nonfinite else None
     return Prepared(_cast(tree, leaves), nonfinite, clip)
 
 
@@ -102,12 +102,17 @@ def _unclipped(tree: ParamTree, leaves: list[Gradient], options: Options) -> Pre
             and first.detail == (len(traded), options.axis_name)
             and len(traded) == len(leaves)
         ):
-            nonfinite = ~jnp.isfinite(first.parts[1])
+            nonfinite = _spoiled(first.parts[1], Clip(*first.parts[2:]))
         else:
             arrays = [(path, leaf.values) for path, leaf in zip(tree.paths, leaves, strict=True)]
             nonfinite = norms.any_nonfinite(arrays, options.backend)
             nonfinite = nonfinite if clip is None else nonfinite | jnp.isnan(clip.factor)
     return Prepared(leaves, nonfinite, clip, rounds_clipped=True)
+
+
+def _spoiled(shrunk_sum: jax.Array, clip: Clip) -> jax.Array:
+    """Whether any clipped gradient is not finite. A traced limit may be NaN too."""
+    return ~jnp.isfinite(shrunk_sum) | jnp.isnan(clip.factor)
 
 
 def _fits(grad: jax.Array, param: jax.Array) -> bool:

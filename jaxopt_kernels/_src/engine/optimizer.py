@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxopt_kernels._src.backend import dispatch
-from jaxopt_kernels._src.backend.placement import Placement, placement_of
+from jaxopt_kernels._src.backend.placement import Layout, Placement, placement_of
 from jaxopt_kernels._src.base.arguments import as_dtype, is_known
 from jaxopt_kernels._src.base.dtypes import real_dtype
 from jaxopt_kernels._src.base.masks import resolve_scales
@@ -81,7 +81,8 @@ class Optimizer(Stepper):
             )
 
         placement = placement_of([x for x in jax.tree.leaves(leaves) if isinstance(x, jax.Array)])
-        if placement.mesh.explicit_axes:
+        reshards = placement.mesh.explicit_axes and placement.layout is not Layout.PARTIAL_SUMS
+        if reshards:
             leaves = list(map(_sharded_alike, leaves))
         by_index: dict[int, _Stepped] = {}
         logs = []
@@ -99,7 +100,7 @@ class Optimizer(Stepper):
 
         unflatten = tree.structure.unflatten
         fields = skipping.next_skip_counters(skip, state) | {
-            "count": skipping.next_count(skip, state)
+            "count": skipping.next_count(skip, count)
         }
         if state.master is not None:
             fields["master"] = unflatten(x.master for x in stepped)
@@ -112,7 +113,7 @@ class Optimizer(Stepper):
                 skip, log, getattr(state, states.LOGGED_RATIOS)
             )
         results = [x.result for x in stepped]
-        if placement.mesh.explicit_axes:
+        if reshards:
             results = list(map(sharded_like, results, tree.leaves))
         return unflatten(results), state._replace(**fields)
 

@@ -54,6 +54,11 @@ def counts_skips(node: PyTree) -> bool:
     return isinstance(node, tuple) and all(hasattr(node, name) for name in SKIP_COUNTERS)
 
 
+def skip_counters(state: State) -> list[jax.Array]:
+    """The `consecutive_skips` of each outermost part of the state that counts them."""
+    return [x.consecutive_skips for x in jax.tree.leaves(state, counts_skips) if counts_skips(x)]
+
+
 def note_held(flag: ArrayLike | None, new: State, old: State) -> None:
     """Notes that `new` is `old` if the flag is true, but for its skip counters."""
     if isinstance(flag, jax.Array):
@@ -101,8 +106,7 @@ def counter(state: State, name: str) -> jax.Array:
     return value
 
 
-def next_count(skip: Skip, state: State) -> jax.Array:
-    count = counter(state, "count")
+def next_count(skip: Skip, count: jax.Array) -> jax.Array:
     return unless_skipped(skip, optax.safe_increment(count), count)
 
 

@@ -138,7 +138,14 @@ class Wrapper(Stepper):
         self, grads: Grads, state: State, params: Params, call: Call, skip: Skip
     ) -> Result:
         """Runs the wrapped transformation, and skips all of it, whether or not it knows how to."""
-        extra = call.extra if skip is None else call.extra | {"skip_update": skip}
+        extra = call.extra
+        # Some transformations refuse unknown keywords, so only those that may gain by it are told.
+        if skip is not None and (
+            self.is_fused
+            or skipping.skip_counters(state)
+            or any(map(is_sparse, jax.tree.leaves(grads, is_sparse)))
+        ):
+            extra = extra | {"skip_update": skip}
         run: Callable[..., tuple[PyTree, State]] = (
             self.inner.step if call.apply and self.is_fused else self.inner.update
         )

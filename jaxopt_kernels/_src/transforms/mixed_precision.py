@@ -8,7 +8,6 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base import arguments, origins
-from jaxopt_kernels._src.base.collectives import varying_axes
 from jaxopt_kernels._src.base.dtypes import is_16_bit, negative_zero
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import Grads, Params, PyTree, Skip, State
@@ -22,7 +21,7 @@ from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged, wi
 class MixedPrecisionState(NamedTuple):
     """The state of `mixed_precision`: the count of applied steps, masters, and `tx`'s state."""
 
-    count: jax.Array  # type: ignore[assignment]
+    steps: jax.Array
     master: Params
     inner_state: State
 
@@ -92,28 +91,24 @@ class MixedPrecision(Wrapper):
         updates, inner_state = self.run_inner(
             grads, state.inner_state, wide, call._replace(apply=False), skip
         )
-        if skipping.counts_skips(inner_state):  # It may have skipped by itself.
-            skip = inner_state.consecutive_skips > 0
+        steps, idle = skipping.counter(state, "steps"), skip
+        if runs := skipping.skip_counters(
+            inner_state
+        ):  # What is inside may have skipped by itself.
+            all_skipped = jnp.all(jnp.stack(runs) > 0)
+            idle = all_skipped if skip is None else skip | all_skipped
 
-        key = (
-            rounding.step_key(self.seed, skipping.counter(state, "count"))
-            if self.stochastic
-            else None
-        )
+        key = rounding.step_key(self.seed, steps) if self.stochastic else None
         changes = tree.flatten("updates", updates, "tx must return an update for each parameter.")
         moves = []
         for path, param, master, change in zip(
             tree.paths, tree.leaves, masters, changes, strict=True
         ):
-            noise = (
-                None
-                if key is None
-                else rounding.Noise(key, rounding.path_hash(path), varying_axes(param))
-            )
+            noise = None if key is None else rounding.Noise(key, rounding.path_hash(path), ())
             moves.append(self._move(param, master, change, noise, skip, call.apply))
         master = None if state.master is None else unflatten(move.master for move in moves)
         return unflatten(move.result for move in moves), MixedPrecisionState(
-            skipping.next_count(skip, state), master, inner_state
+            skipping.next_count(idle, steps), master, inner_state
         )
 
     def _move(
