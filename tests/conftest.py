@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import jax
 import pytest
@@ -35,3 +36,12 @@ def compile_equal_programs_once(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.set_cache_dir(str(tmp_path_factory.mktemp("programs")))
     compilation_cache.reset_cache()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps `make test` short. `make test-slow`, which CI runs too, has the other cases."""
+    for item in items:
+        quick = item.get_closest_marker("quick_only")
+        if quick and not re.search(quick.args[0], item.callspec.id):
+            item.add_marker(pytest.mark.slow)

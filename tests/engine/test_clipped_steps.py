@@ -32,6 +32,7 @@ def descent(backend, **options):
     return jk.momentum(1.0, 0.0, backend=backend, **options)
 
 
+@pytest.mark.quick_only("lamb|momentum")
 @each_optimizer
 @each_road
 def test_the_limit_gives_what_a_chain_gives(make, step):

@@ -22,6 +22,7 @@ GRADS = [random_tree(seed) for seed in (1, 2)]
 SCHEDULE = optax.linear_schedule(0.2, 0.1, 2)
 
 
+@pytest.mark.quick_only("lamb|centered")
 @each_optimizer
 @each_road
 def test_a_leaf_steps_as_if_its_rate_were_scaled(make, step):

@@ -45,6 +45,7 @@ RULES = {
 }
 
 
+@pytest.mark.quick_only("float32|lamb")
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 5e-6), (np.float64, 1e-13)])
 def test_agrees_with_xla(x64, rule, dtype, tolerance):
@@ -154,6 +155,7 @@ def test_one_array_may_be_both_parameter_and_gradient(make):
     assert_close(stepped("native"), stepped("xla"))
 
 
+@pytest.mark.quick_only("float32")
 @pytest.mark.parametrize("shape", [(70_001,), (9000, 17), (5, 20_000), (300, 2, 3), (4, 0)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])

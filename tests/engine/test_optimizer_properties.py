@@ -201,6 +201,7 @@ def test_state_has_one_structure(make):
         assert jax.tree.map(jax.typeof, other) == jax.tree.map(jax.typeof, state)
 
 
+@pytest.mark.quick_only("lamb|centered")
 @each_optimizer
 def test_mixed_tree_steps_as_its_leaves_do_alone(make, x64):
     def tree(seed):

@@ -42,6 +42,7 @@ def test_float16_rmsprop_neither_underflows_nor_overflows(grad, expected):
     assert run(jk.rmsprop(0.1, eps=1e-8), jnp.float16(1), [jnp.float16(grad)])[0] == expected
 
 
+@pytest.mark.quick_only("lamb|centered")
 @each_optimizer
 @each_half
 def test_the_master_follows_the_float32_run_and_the_param_is_its_cast(make, dtype):

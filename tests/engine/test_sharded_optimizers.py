@@ -104,6 +104,7 @@ class VariantsTest(chex.TestCase):
         assert_as_on_one_device(RULES[name], *jax.device_get((params, state)))
 
 
+@pytest.mark.quick_only("lamb")
 @each_rule
 @each_kind
 @pytest.mark.parametrize("step", [jk.step, update_and_apply])

@@ -26,6 +26,7 @@ def without_counters(state):
     return state._replace(skipped=None, consecutive_skips=None)
 
 
+@pytest.mark.quick_only("lamb|centered")
 @each_optimizer
 @pytest.mark.parametrize("by_flag", [True, False], ids=["skip_update", "skip_nonfinite"])
 def test_a_skipped_step_keeps_every_bit(make, by_flag):
@@ -40,6 +41,7 @@ def test_a_skipped_step_keeps_every_bit(make, by_flag):
         assert_same_bits(step(tx, BAD, state, PARAMS, **extra)[0], PARAMS)
 
 
+@pytest.mark.quick_only("lamb|centered")
 @each_optimizer
 @each_road
 def test_skips_leave_no_trace_in_the_run_or_its_schedule(make, step):

@@ -7,6 +7,7 @@ import six_bytes
 import word_vectors
 
 
+@pytest.mark.quick_only("LAMB")
 @pytest.mark.parametrize("recipe", digits.RECIPES, ids=lambda recipe: recipe.name)
 def test_digits_are_learned(recipe):
     assert digits.train(recipe, epochs=6) >= 0.97

@@ -52,6 +52,7 @@ def jitted_step(name, lazy):
     return jax.jit(functools.partial(update_and_apply, tx))
 
 
+@pytest.mark.quick_only("lamb|centered")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @settings(max_examples=10)
 @given(batches=batches)
@@ -64,6 +65,7 @@ def test_the_exact_step_is_the_dense_step(name, batches):
     assert_close(sparse, dense)
 
 
+@pytest.mark.quick_only("lamb|centered|adam$")
 @each_inner
 @settings(max_examples=10)
 @given(batches=batches)
@@ -120,6 +122,7 @@ def test_micro_batches_add_up():
     assert_close(run(jk.momentum(0.1), jnp.zeros(3), [total])[0], [-0.3, 0, -0.4])
 
 
+@pytest.mark.quick_only("lamb|adam$|partition")
 @each_inner
 def test_lazy_rows_skips_for_every_inner_transformation(name):
     tx = jk.lazy_rows(INNER[name])
@@ -136,6 +139,7 @@ def test_lazy_rows_skips_for_every_inner_transformation(name):
     assert_close(step(good, state, params, skip_update=False), step(good, state, params))
 
 
+@pytest.mark.quick_only("lamb|centered")
 @each_optimizer
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
 def test_a_16_bit_table_with_masters_and_skipping(make, wrap):
@@ -183,6 +187,7 @@ def test_a_ratio_for_each_listed_row():
     assert_close(run(tx, jnp.array([[1.0], [5], [100]]), [grad])[0], [[0.9], [5], [90]])
 
 
+@pytest.mark.quick_only("(lamb|centered)_auto")
 @each_optimizer_on_auto
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
 def test_scan_vmap_and_grad(make, wrap):
@@ -205,6 +210,7 @@ def test_scan_vmap_and_grad(make, wrap):
     assert_close(jax.grad(loss)(1.0), (loss(1.01) - loss(0.99)) / 0.02, 5e-3)
 
 
+@pytest.mark.quick_only("lamb|centered")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
 def test_no_table_sized_gradient_is_formed(name, wrap):

@@ -53,6 +53,7 @@ class VariantsTest(chex.TestCase):
         assert (jk.master_params(state, params).tolist(), state.skipped) == ([1 - 2**-9] * 2, 1)
 
 
+@pytest.mark.quick_only("adamw|scaled")
 @each_inner
 @each_road
 def test_the_masters_follow_the_float32_run(name, step):
@@ -107,6 +108,7 @@ def test_map_params_reaches_through(wrap):
     assert marked == jax.tree.map(lambda x: int(x.ndim > 0), state)
 
 
+@pytest.mark.quick_only("adamw|scaled")
 @each_inner
 @each_road
 def test_a_skipped_step_changes_only_the_two_counters(name, step):
