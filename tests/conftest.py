@@ -1,4 +1,5 @@
 import contextlib
+import os
 import re
 
 import jax
@@ -9,6 +10,12 @@ from jax.experimental.compilation_cache import compilation_cache
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+
+# A collective blocks one of XLA's threads for each device, and the process aborts if it waits too
+# long. By default a small machine has no thread to spare.
+with pytest.MonkeyPatch.context() as patch:
+    patch.setenv("PJRT_NPROC", str(max(8, os.cpu_count() or 1)))
+    jax.devices()
 
 with contextlib.suppress(ModuleNotFoundError):
     import hypothesis

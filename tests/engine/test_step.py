@@ -89,7 +89,7 @@ def test_a_float8_gradient(wrap, backend):
 
 @each_wrapper
 def test_init_takes_params_in_host_memory(wrap):
-    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    host = jnp.ones(()).sharding.with_memory_kind("pinned_host")
     tx, params = wrap(jk.lamb(0.1)), {"w": jnp.ones(2), "half": jnp.ones(2, jnp.bfloat16)}
     offloaded = jax.device_put(params, host)
     assert_same_bits(jax.jit(tx.init)(offloaded), tx.init(params))
