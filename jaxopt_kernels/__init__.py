@@ -17,7 +17,10 @@ from jaxopt_kernels._src.optimizers.lamb import LambState, lamb
 from jaxopt_kernels._src.optimizers.momentum import MomentumState, momentum
 from jaxopt_kernels._src.optimizers.rmsprop import RMSPropState, rmsprop
 from jaxopt_kernels._src.rows.row_sparse import RowSparse
-from jaxopt_kernels._src.sparse_grad.grad import sparse_value_and_grad
+from jaxopt_kernels._src.sparse_grad.bags import embedding_bag
+from jaxopt_kernels._src.sparse_grad.grad import sparse_value_and_grad, touched_rows
+from jaxopt_kernels._src.transforms.catch_up import catch_up
+from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState
 from jaxopt_kernels._src.transforms.clipping import clip_by_global_norm, global_norm
 from jaxopt_kernels._src.transforms.lazy_rows import lazy_rows
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecisionState, mixed_precision
@@ -27,6 +30,7 @@ __all__ = [
     "AdagradState",
     "AdamWState",
     "BatchNormStats",
+    "CatchUpState",
     "LambState",
     "MixedPrecisionState",
     "MomentumState",
@@ -39,7 +43,9 @@ __all__ = [
     "batch_norm",
     "batch_norm_init",
     "batch_statistics",
+    "catch_up",
     "clip_by_global_norm",
+    "embedding_bag",
     "global_norm",
     "lamb",
     "lazy_rows",
@@ -53,4 +59,5 @@ __all__ = [
     "smooth_l1_loss",
     "sparse_value_and_grad",
     "step",
+    "touched_rows",
 ]

@@ -14,8 +14,32 @@ import jaxopt_kernels as jk
 SIZES = [0, 1, 15, 16, 17, 511, 513, 65535, 65536, 65537, 200_003]
 
 
+def _on_tables(flat):
+    """Ids repeat, and some lie outside their table. The widths take each loop over a row."""
+    tables = [flat[: rows * width].reshape(rows, width) for rows, width in [(2000, 83), (3, 513)]]
+    tables[1] = tables[1].astype(jnp.bfloat16)
+    ids = (jnp.abs(flat[:6000]) * 700).astype(int).reshape(-1, 20) - 2
+
+    def loss(tables):
+        bags = jk.embedding_bag(tables[0], ids, weights=flat[:6000].reshape(ids.shape))
+        ragged = jk.embedding_bag(tables[1], ids % 5, ids % 11, 9, backend="native")
+        return (bags**2).sum() + (ragged**2).sum(dtype=bags.dtype)
+
+    grads, results = jk.sparse_value_and_grad(loss, True)(tables)[1], []
+    options = {"max_grad_norm": 1.0, "backend": "native"}
+    for optimizer in (
+        jk.lamb(0.1, weight_decay=0.1, **options),
+        jk.rmsprop(0.1, centered=True, momentum=0.9, **options),
+        jk.adagrad(0.1, rowwise_mask=True, **options),
+    ):
+        tx = jk.lazy_rows(optimizer, catch_up=True)
+        params, state = jk.step(tx, grads, tx.init(tables), tables)
+        results.append(jk.catch_up(tx, state, params))
+    return results
+
+
 def _everything(flat):
-    results = []
+    results = _on_tables(flat)
     leaves = [flat[:n].astype(d) for n in SIZES for d in (jnp.float32, jnp.bfloat16, jnp.float16)]
     grads = [x[::-1] for x in leaves]
     options = {"weight_decay": 0.1, "skip_nonfinite": True, "backend": "native"}

@@ -70,6 +70,15 @@ def sparse_grad(x, y, ids):
     return jk.sparse_value_and_grad(loss, (True, False), padding_id=0)((x, y))
 
 
+def bags(x, y, ids):
+    def loss(table):
+        return jnp.sum(jk.embedding_bag(table, ids.reshape(-1, 4), combiner="mean") * y[:1])
+
+    tx = jk.lazy_rows(jk.lamb(0.1), catch_up=True)
+    x, state = jk.catch_up(tx, tx.init(x), x, jk.touched_rows(loss, True)(x))
+    return jk.step(tx, jk.sparse_value_and_grad(loss, True)(x)[1], state, x)
+
+
 STOCHASTIC = {"stochastic_rounding": True, "state_dtype": jnp.bfloat16, "master_weights": False}
 CASES = {
     "momentum": Case(optimizer(jk.momentum, nesterov=True), (jk.momentum,), has_kernel=False),
@@ -77,9 +86,8 @@ CASES = {
     "rmsprop": Case(optimizer(jk.rmsprop, centered=True, momentum=0.9), (jk.rmsprop,)),
     "lamb": Case(optimizer(jk.lamb, max_trust_ratio=10.0), (jk.lamb,)),
     "adamw": Case(optimizer(jk.adamw, max_grad_norm=1.0, lr_scale=0.5), (jk.adamw,)),
-    "adagrad by row": Case(
-        optimizer(jk.adagrad, rowwise_mask=True), (jk.adagrad,), has_kernel=False
-    ),
+    "adagrad by row": Case(optimizer(jk.adagrad, rowwise_mask=True, fused=True), (jk.adagrad,)),
+    "bags that catch up": Case(bags, (jk.embedding_bag, jk.touched_rows, jk.catch_up)),
     "wrappers": Case(
         optimizer(jk.adagrad, wrap=lambda tx: jk.skip_together(jk.mixed_precision(tx)), fused=True),
         (jk.skip_together, jk.mixed_precision),

@@ -182,6 +182,34 @@ def test_adagrad(case, backend, step):
     replay(case, tx, lambda state, key: {"sum_square": state.sum_of_squares[key]}, step)
 
 
+@cases("bags")
+@pytest.mark.parametrize("backend", BACKENDS)
+@each_road
+def test_bags_with_adagrad_by_row(case, backend, step):
+    a, options = case.arrays, {"eps_in_sqrt": False, "rowwise_mask": True, "backend": backend}
+    tx = jk.lazy_rows(jk.adagrad(case.schedule, 0.0, case.get("eps"), **options))
+
+    def loss(params, batch):
+        options = {"weights": params[1], "combiner": case.get("pooling_mode").lower()}
+        bags = batch["ids"], batch["bags"], len(batch["dy"])
+        pooled = jk.embedding_bag(params[0], *bags, backend=backend, **options)
+        return (pooled * batch["dy"]).sum(), pooled
+
+    def train(run, batch):
+        gradient = jk.sparse_value_and_grad(loss, (True, False), has_aux=True)
+        (_, pooled), (grad, dweights) = gradient((run[0], batch.get("weights")), batch)
+        table, state = run = step(tx, grad, run[1], run[0])
+        out = {"pooled": pooled, "dweights": dweights, "sum_square": state.sum_of_squares}
+        return run, out | {"param": table}
+
+    batches = {name: a[name] for name in ("ids", "bags", "weights", "dy") if name in a}
+    _, ours = jax.lax.scan(train, (a["param0"], tx.init(a["param0"])), batches)
+    for name in ours.keys() & a.keys():
+        assert_close({name: ours[name]}, {name: a[name]}, case.tolerance)
+    start = a["param0"][None]
+    assert_close(ours["param"] - start, a["param"] - start, 10 * case.tolerance)
+
+
 @cases("adam")
 @each_road
 def test_lazy_adam(case, step):

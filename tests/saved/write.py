@@ -38,6 +38,34 @@ class OptimizerCase:
         return {"params": params, "state": state}
 
 
+class CatchUpCase:
+    """Its rows stand at different steps, and its history has wrapped."""
+
+    def __init__(self, optimizer, **options):
+        self.dense = OptimizerCase(optimizer, **options)
+
+    def make(self, **more):
+        return jk.lazy_rows(self.dense.make(**more), catch_up=True)
+
+    def draw(self, rng):
+        return {
+            "ids": np.float32(rng.integers(40, size=9)),
+            "values": np.float32(rng.random((9, 2))),
+        }
+
+    def start(self):
+        table = np.float32(np.random.default_rng(0).normal(size=(40, 2)))
+        return {"params": table, "state": self.make().init(table)}
+
+    def step(self, run, rows, backend):
+        tx, table, state = self.make(backend=backend), run["params"], run["state"]
+        for ids, values in zip(
+            rows["ids"].reshape(3, 3), rows["values"].reshape(3, 3, 2), strict=True
+        ):
+            table, state = jk.step(tx, jk.RowSparse(ids.astype(int), values, 40), state, table)
+        return {"params": table, "state": state}
+
+
 class BatchNormCase:
     def draw(self, rng):
         return rng.normal(2, 3, size=(4, 3)).astype(np.float32)
@@ -63,6 +91,9 @@ CASES = {
     "adagrad_by_row": OptimizerCase(jk.adagrad, rowwise_mask=True),
     "mixed_precision": OptimizerCase(jk.adamw, jk.mixed_precision),
     "skip_together": OptimizerCase(jk.momentum, jk.skip_together),
+    "catch_up_lamb": CatchUpCase(jk.lamb, weight_decay=0.01),
+    "catch_up_momentum": CatchUpCase(jk.momentum, weight_decay=0.01),
+    "catch_up_rmsprop": CatchUpCase(jk.rmsprop, centered=True, momentum=0.9),
 }
 FILES = {path.stem: path for folder in (FOLDER, LATER_FOLDER) for path in folder.glob("*.msgpack")}
 

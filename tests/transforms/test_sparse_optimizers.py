@@ -1,6 +1,8 @@
 """Exact and lazy steps on a RowSparse gradient."""
 
 import functools
+import re
+from pathlib import Path
 
 import chex
 import hypothesis.strategies as st
@@ -282,3 +284,52 @@ def test_an_optimizer_that_never_sees_the_flag_is_skipped_too():
     step = jax.jit(functools.partial(jk.step, jk.lazy_rows(deaf)))
     before = PARAMS, inner.init(PARAMS)
     assert_same_bits(step(gradient([1]), *before[::-1], skip_update=True), before)
+
+
+def test_apply_every_is_refused_on_a_table_and_works_beside_one():
+    def step(labels):
+        groups = {"every": optax.apply_every(2), "sgd": optax.sgd(1.0)}
+        tx = jk.lazy_rows(optax.partition(groups, labels))
+        return jk.step(tx, gradient([0]), tx.init(PARAMS), PARAMS)[0]
+
+    assert_same_bits(step({"w": "sgd", "b": "every"})["b"], PARAMS["b"])
+    with pytest.raises(ValueError, match="apply_every on a table.*Add the micro-batches"):
+        step({"w": "every", "b": "sgd"})
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [(jk.adamw(1e-3, weight_decay=0.0), optax.adam(1e-3)), (jk.adagrad(0.01), optax.adagrad(0.01))],
+    ids=["adam", "adagrad"],
+)
+def test_1000_small_steps_on_a_bfloat16_table(ours, theirs):
+    def trained(tx, dtype):
+        table, grad = jnp.ones((3, 2), dtype), jk.RowSparse([1], jnp.ones((1, 2), dtype), 3)
+        run = table, tx.init(table)
+        table, state = jax.lax.fori_loop(0, 1000, lambda _, x: jk.step(tx, grad, *x[::-1]), run)
+        return np.float32(
+            table if tx is bare or dtype == "float32" else jk.master_params(state, table)
+        )
+
+    bare = jk.lazy_rows(theirs)
+    expected = trained(bare, "float32")
+    for tx in (
+        jk.lazy_rows(ours),
+        jk.mixed_precision(bare),
+        jk.lazy_rows(jk.mixed_precision(theirs)),
+    ):
+        assert_close(trained(tx, "bfloat16") - 1, expected - 1, 1e-4)
+    assert np.abs(trained(bare, "bfloat16") - expected).max() > 0.1
+
+
+def test_the_manual_s_micro_batches_are_summed_in_float32():
+    page = (Path(__file__).parents[2] / "docs/sparse.md").read_text(encoding="utf-8")
+    names = {"jax": jax, "jnp": jnp, "jk": jk}
+    exec(re.search(r"def is_sparse.*?\n\n\n(?=parts)", page, re.S)[0], names)
+    values = [jnp.full(1, x, jnp.bfloat16) for x in (1, *[2**-8] * 15)]
+    parts = [{"dense": x, "table": jk.RowSparse([0], x, 1)} for x in values]
+    mean = jax.tree.map(names["mean"], *parts, is_leaf=names["is_sparse"])
+    tx, params = jk.momentum(1.0, 0.0), dict.fromkeys(mean, jnp.zeros(1, jnp.bfloat16))
+    params, state = jk.step(tx, mean, tx.init(params), params)
+    for master in jk.master_params(state, params).values():
+        assert master[0] == pytest.approx(-0.066162, abs=1e-6)

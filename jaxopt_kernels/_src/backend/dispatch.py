@@ -77,6 +77,20 @@ def call(
     )
 
 
+def call_replicated(
+    backend: str,
+    subject: str,
+    kernel: Callable[..., Result],
+    xla: Callable[..., Result],
+    *args: PyTree,
+) -> Result:
+    """Runs a kernel on each shard's own arrays or, on explicit axes, on replicated ones."""
+    placement = placement_of(Operands(args).arrays)
+    if placement.layout is Layout.EXPLICIT:
+        kernel = jax.shard_map(kernel, mesh=placement.mesh, in_specs=jax.P(), out_specs=jax.P())
+    return call(backend, subject, kernel, xla, *args, layouts=(*LOCAL, Layout.EXPLICIT))
+
+
 def call_by_leaf(
     backend: str,
     subject: str,

@@ -7,7 +7,7 @@ from jax import lax
 from jaxopt_kernels._src.base.types import Axes, AxisName, PyTree
 
 
-def split_axes(axis_name: AxisName, *arrays: jax.Array) -> Axes:
+def split_axes(axis_name: AxisName, *arrays: PyTree) -> Axes:
     """Those of the named axes over which any of the arrays is split rather than replicated."""
     names = axis_names(axis_name)
     varying = varying_axes(*arrays) if names else ()

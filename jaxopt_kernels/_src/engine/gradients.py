@@ -1,5 +1,6 @@
 """Prepares an optimizer's gradients: merges rows, and finds the clipping and the finite check."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -16,13 +17,21 @@ from jaxopt_kernels._src.engine import norms
 from jaxopt_kernels._src.engine.norms import Clip, Norm
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.trees import ParamTree
-from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged
+from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged, terms_of
+from jaxopt_kernels._src.rows.terms import Terms
 
 
 class Gradient(NamedTuple):
     values: jax.Array  # In 16 bits, or in the dtype of the leaf's arithmetic.
     ids: jax.Array | None
     is_clipped: bool = False  # Whether the `Clip` has yet to scale it.
+    unmerged: Terms | None = None  # For a lazy step. These values stand in for its own.
+
+    @property
+    def addends(self) -> jax.Array | Terms:
+        if self.unmerged is None:
+            return self.values
+        return dataclasses.replace(self.unmerged, values=self.values)
 
 
 class Prepared(NamedTuple):
@@ -32,17 +41,23 @@ class Prepared(NamedTuple):
     rounds_clipped: bool = False
 
 
-def prepare(tree: ParamTree, grads: Grads, options: Options) -> Prepared:
+def prepare(tree: ParamTree, grads: Grads, options: Options, *, lazy: bool) -> Prepared:
     leaves = []
     for path, param, grad in zip(tree.paths, tree.leaves, tree.grads(grads), strict=True):
         if options.max_grad_norm is not None:
             check_split(options.axis_name, path, param, grad)
-        ids, values = merged(grad, options.backend) if is_sparse(grad) else (None, grad)
-        leaves.append(Gradient(values, ids))
+        if not is_sparse(grad):
+            leaves.append(Gradient(grad, None))
+        elif lazy:
+            terms = terms_of(grad)
+            leaves.append(Gradient(terms.values, terms.ids, unmerged=terms))
+        else:
+            ids, values = merged(grad, options.backend)
+            leaves.append(Gradient(values, ids))
     if options.max_grad_norm is None or is_known(options.max_grad_norm, math.inf):
         return _unclipped(tree, leaves, options)
 
-    arrays = [(path, leaf.values) for path, leaf in zip(tree.paths, leaves, strict=True)]
+    arrays = [(path, leaf.addends) for path, leaf in zip(tree.paths, leaves, strict=True)]
     norm = norms.norm_of(arrays, options.axis_name, options.backend)
     clip = norms.clip_to(options.max_grad_norm, norm)
     # A gradient that is wider than its leaf may fit only once it is clipped.
@@ -71,7 +86,7 @@ def note_clipped(
 def check_split(
     axis_name: AxisName, path: Path, param: jax.Array, grad: jax.Array | RowSparse
 ) -> None:
-    if isinstance(grad, RowSparse) and set(split_axes(axis_name, grad.values)) - set(
+    if isinstance(grad, RowSparse) and set(split_axes(axis_name, *jax.tree.leaves(grad))) - set(
         split_axes(axis_name, param)
     ):
         raise ValueError(
@@ -104,7 +119,7 @@ def _unclipped(tree: ParamTree, leaves: list[Gradient], options: Options) -> Pre
         ):
             nonfinite = _spoiled(first.parts[1], Clip(*first.parts[2:]))
         else:
-            arrays = [(path, leaf.values) for path, leaf in zip(tree.paths, leaves, strict=True)]
+            arrays = [(path, leaf.addends) for path, leaf in zip(tree.paths, leaves, strict=True)]
             nonfinite = norms.any_nonfinite(arrays, options.backend)
             nonfinite = nonfinite if clip is None else nonfinite | jnp.isnan(clip.factor)
     return Prepared(leaves, nonfinite, clip, rounds_clipped=True)

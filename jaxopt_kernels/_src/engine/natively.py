@@ -14,7 +14,8 @@ from jaxopt_kernels._src.base.arguments import is_known
 from jaxopt_kernels._src.base.collectives import axis_names, marked_varying, varying_axes
 from jaxopt_kernels._src.base.types import Axes, AxisName, Scalar, Split
 from jaxopt_kernels._src.engine import rounding
-from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored
+from jaxopt_kernels._src.engine.idling import FACTORS, Form
+from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored, Table, Visit
 
 # XLA's compile time grows faster than the square of the number of arrays that one call overwrites.
 MAX_LEAVES = 64
@@ -24,23 +25,34 @@ class _Phase(enum.IntEnum):
     WHOLE = 0
     MEASURE = 1
     FINISH = 2
+    CATCH_UP = 3
 
 
 def obstacle(leaf: Stored, placement: Placement, axis_name: AxisName) -> str | None:
     """Why the kernel cannot step this leaf, or None."""
     if leaf.dtype.kind == "c":
         return "it is complex."
-    if leaf.traits.by_row:
-        return "its ratio or its state is by row."
-    if leaf.grad_ids is not None and placement.layout in (Layout.EXPLICIT, Layout.AUTOMATIC):
-        return f"its gradient is a RowSparse, and its arrays {placement.layout.value}."
+    is_sparse = leaf.grad_ids is not None
+    if leaf.traits.by_row and leaf.traits.has_ratio:
+        return "its ratio is by row."
+    if leaf.traits.by_row and is_sparse and not isinstance(leaf, Table):
+        return "its state is by row, and its gradient is a RowSparse outside lazy_rows."
+    if placement.layout in (Layout.EXPLICIT, Layout.AUTOMATIC):
+        if is_sparse:
+            return f"its gradient is a RowSparse, and its arrays {placement.layout.value}."
+        if leaf.traits.by_row or isinstance(leaf, Table):
+            return f"it has state by row, and its arrays {placement.layout.value}."
     if not set(axis_names(axis_name)) <= set(placement.mesh.manual_axes):
         return f"axis_name={axis_name!r} does not name axes of a shard_map or pmap."
     return None
 
 
 def run(
-    step: Step, leaves: list[Stored], splits: list[Split] | None
+    step: Step,
+    leaves: list[Stored],
+    splits: list[Split] | None = None,
+    *,
+    idle_sums: jax.Array | None = None,
 ) -> tuple[list[Outcome], Ratios]:
     """`on_xla.run`, in one call for all leaves, or in two with the sums exchanged between them."""
     sum_axes = [
@@ -63,15 +75,41 @@ def run(
         for leaf, axes in zip(leaves, sum_axes, strict=True)
     ]
     slots = [leaf.slots for leaf in leaves]
-    if any(sum_axes):
+    if any(sum_axes) or idle_sums is not None:
         measured, (sums, _) = call(_Phase.MEASURE, slots)
         slots = [outcome.slots for outcome in measured]
-        outcomes, ratios = call(_Phase.FINISH, slots, _summed(sums, sum_axes, varying))
+        sums = _summed(sums, sum_axes, varying)
+        outcomes, ratios = call(
+            _Phase.FINISH, slots, sums if idle_sums is None else sums + idle_sums
+        )
     else:
         outcomes, ratios = call(_Phase.WHOLE, slots)
     needed = list(map(marked_varying, ratios.needed, ratios_vary))
     logged = marked_varying(ratios.logged, tuple(dict.fromkeys(sum(ratios_vary, ()))))
     return list(map(marked_varying, outcomes, varying)), Ratios(logged, needed)
+
+
+def catch_up(
+    step: Step, leaves: list[Stored], visit: Visit
+) -> tuple[list[Outcome], jax.Array | None]:
+    """`on_xla.catch_up`, for the listed rows of all leaves in one call."""
+    idling, call = step.rule.idling(), _Call(step, leaves, None)
+    assert idling is not None
+    call.options["form"] = idling.form | Form.GIVES_PRODUCTS * visit.measures
+    steps = jnp.stack([visit.steps, visit.steps if visit.stamp is None else visit.stamp])
+    outcomes, (products, _) = call(
+        _Phase.CATCH_UP, [leaf.slots for leaf in leaves], steps, visit.history
+    )
+    varying = [varying_axes(step.skip, step.noise_key, visit, leaf) for leaf in leaves]
+    outcomes = list(map(marked_varying, outcomes, varying))
+    if not visit.measures:
+        return outcomes, None
+    sum_axes = list(map(step.sum_axes, leaves))
+    unsummed = [
+        a for own, axes in zip(varying, sum_axes, strict=True) for a in own if a not in axes
+    ]
+    products = _summed(products, sum_axes, varying)
+    return outcomes, marked_varying(products, tuple(dict.fromkeys(unsummed)))
 
 
 def _summed(sums: jax.Array, sum_axes: list[Axes], varying: list[Axes]) -> jax.Array:
@@ -105,40 +143,45 @@ class _Call:
             self.shared.append(step.noise_key)
             splits = splits or [(noise.row_axes,) for noise in map(step.noise, leaves) if noise]
             self.run_starts = [
-                _run_starts(leaf.param.shape, split)
-                for leaf, split in zip(leaves, splits, strict=True)
+                _run_starts(*leaf.extent, split) for leaf, split in zip(leaves, splits, strict=True)
             ]
         if scaled:
             self.shared.append(jnp.asarray([leaf.lr_scale for leaf in leaves], self.dtype))
 
     def __call__(
-        self, phase: _Phase, slots: list[tuple[jax.Array, ...]], *sums: jax.Array
+        self, phase: _Phase, slots: list[tuple[jax.Array, ...]], *shared: jax.Array
     ) -> tuple[list[Outcome], Ratios]:
         count, measures = len(self.leaves), phase is _Phase.MEASURE
         apply, updates = self.step.apply and not measures, not self.step.apply and not measures
-        operands, in_place, flags = [*self.shared, *sums], {}, []
-        results: list[library.Shaped] = [self._array((count, 2) if measures else (count,))]
+        catches_up, by_row = phase is _Phase.CATCH_UP, self.leaves[0].traits.by_row
+        has_terms = catches_up or by_row or isinstance(self.leaves[0], Table)
+        operands, in_place, flags = [*self.shared, *shared], {}, []
+        summary_shape = (FACTORS, FACTORS) if catches_up else (2,) if measures else ()
+        results: list[library.Shaped] = [self._array((count, *summary_shape))]
         expected = []
         for leaf, own_slots, starts in zip(self.leaves, slots, self.run_starts, strict=True):
             weights = [leaf.param] if leaf.master is None else [leaf.param, leaf.master]
-            for k, array in enumerate([*weights, *own_slots]):
+            row_steps = [leaf.row_steps] if catches_up and leaf.row_steps is not None else []
+            for k, array in enumerate([*weights, *own_slots, *row_steps]):
                 if apply or k >= len(weights):
                     in_place[len(operands)] = len(results)
                     results.append(array)
                 operands.append(array)
-            operands += [x for x in (leaf.grad_ids, leaf.grad_values, starts) if x is not None]
+            grad = leaf.terms.operands() if has_terms else [leaf.grad_ids, leaf.grad_values]
+            operands += [x for x in (*grad, starts) if x is not None]
             change = updates and leaf.rounds_slots
             ratio = updates and not change and leaf.traits.has_ratio
             results += [self._array(leaf.param.shape)] * change + [self._array(())] * ratio
             expected.append((change, ratio))
-            flags.append(_flags(leaf, starts is not None, change, ratio))
+            flags.append(_flags(leaf, starts is not None, change, ratio, has_terms))
+        kind = {"by_row": by_row, "has_terms": has_terms}
         summary, *arrays = library.call(
             f"jk_{self.step.rule.name}",
             operands,
             results,
             numbers=self.numbers,
             dtype=self.dtype,
-            options=self.options | {"apply": apply, "phase": phase, "flags": flags},
+            options=self.options | kind | {"apply": apply, "phase": phase, "flags": flags},
             in_place=in_place,
         )
 
@@ -147,7 +190,10 @@ class _Call:
             param = next(rest) if apply else None
             master = next(rest) if apply and leaf.master is not None else None
             new_slots = tuple(next(rest) for _ in leaf.slots)
-            outcomes.append(Outcome(new_slots, master, param, next(rest) if change else None))
+            new_steps = next(rest) if catches_up else None
+            outcomes.append(
+                Outcome(new_slots, master, param, next(rest) if change else None, new_steps)
+            )
             ratios.append(next(rest) if ratio else None)
         return outcomes, Ratios(summary, ratios)
 
@@ -155,16 +201,21 @@ class _Call:
         return jax.ShapeDtypeStruct(shape, self.dtype)
 
 
-def _run_starts(shape: tuple[int, ...], split: Split) -> jax.Array | None:
-    """From its last split axis on, a shard's elements are consecutive in the whole leaf."""
+def _run_starts(shape: tuple[int, ...], ids: jax.Array | None, split: Split) -> jax.Array | None:
+    """Consecutive in the whole leaf are a block's row, and a shard from its last split axis on."""
+    if ids is not None:
+        return rounding.whole_index(shape, split, 1, ids)
     split_at = [axis for axis, over in enumerate(split) if over]
     return rounding.whole_index(shape, split, split_at[-1]) if split_at else None
 
 
-def _flags(leaf: Stored, has_runs: bool, wants_change: bool, wants_ratio: bool) -> int:
-    traits = leaf.traits
+def _flags(
+    leaf: Stored, has_runs: bool, wants_change: bool, wants_ratio: bool, has_terms: bool
+) -> int:
+    traits, is_sparse = leaf.traits, leaf.grad_ids is not None and not has_terms
     bits = (
-        *(leaf.master is not None, leaf.grad_ids is not None, traits.decays, traits.has_ratio),
+        *(leaf.master is not None, is_sparse, traits.decays, traits.has_ratio),
         *(traits.is_clipped, traits.rounds_clipped, has_runs, wants_change, wants_ratio),
+        *(traits.by_row, has_terms, has_terms and leaf.terms.flags()),
     )
     return sum(bit << position for position, bit in enumerate(bits))

@@ -13,20 +13,25 @@ from jax.tree_util import keystr
 from jaxopt_kernels._src.backend import dispatch, library
 from jaxopt_kernels._src.base.arguments import as_dtype
 from jaxopt_kernels._src.base.collectives import any_shard, marked_varying, split_axes, varying_axes
-from jaxopt_kernels._src.base.dtypes import compute_dtype, real_dtype
+from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient, real_dtype
 from jaxopt_kernels._src.base.numerics import sqrt, square
 from jaxopt_kernels._src.base.types import Axes, AxisName, Path, PyTree, Scalar, Split
-from jaxopt_kernels._src.rows.row_sparse import is_sparse, nonzero_part
+from jaxopt_kernels._src.rows import kernels as row_kernels
+from jaxopt_kernels._src.rows import operations as rows
+from jaxopt_kernels._src.rows.row_sparse import is_sparse, terms_of
+from jaxopt_kernels._src.rows.terms import Terms
 
 # The nonzero elements of each leaf, by the path that an error should name.
-Arrays: TypeAlias = list[tuple[Path, jax.Array]]
+Arrays: TypeAlias = list[tuple[Path, jax.Array | Terms]]
 # A huge norm is shrunk by this first, or the factor that clips it would be flushed to zero.
 _SHRINK = 2.0**-60
 
 
-def nonzero_parts(tree: PyTree, backend: str) -> Arrays:
+def nonzero_parts(tree: PyTree) -> Arrays:
     return [
-        (path, nonzero_part(x, backend)) for path, x in jax.tree.leaves_with_path(tree, is_sparse)
+        (path, terms_of(x) if is_sparse(x) else jnp.asarray(x))
+        for path, x in jax.tree.leaves_with_path(tree, is_sparse)
+        if not has_no_gradient(x)
     ]
 
 
@@ -37,7 +42,7 @@ def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> jax.Array:
     >>> bool(jk.all_finite({"w": jnp.array([1.0, jnp.inf])}))
     False
     """
-    return ~any_shard(any_nonfinite(nonzero_parts(tree, "auto"), "auto"), axis_name)
+    return ~any_shard(any_nonfinite(nonzero_parts(tree), "auto"), axis_name)
 
 
 def any_nonfinite(arrays: Arrays, backend: str) -> jax.Array:
@@ -50,10 +55,14 @@ def any_nonfinite(arrays: Arrays, backend: str) -> jax.Array:
             ~library.call("jk_all_finite", arrays, [jax.ShapeDtypeStruct((), bool)])[0]
         )
 
+    def of_tables(tables: list[Terms]) -> jax.Array:
+        dtype = compute_dtype(*{x.dtype for x in tables})
+        return jnp.int32(~jnp.isfinite(row_kernels.merged_squares(tables, _tiny(dtype), dtype)[1]))
+
     floats = [
         (path, lax.stop_gradient(x)) for path, x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)
     ]
-    return _total(backend, "the finite check", in_kernel, on_xla, floats) > 0
+    return _total(backend, "the finite check", _Sum(on_xla, in_kernel, of_tables), floats) > 0
 
 
 class Norm(NamedTuple):
@@ -84,13 +93,14 @@ def norm_of(arrays: Arrays, axis_name: AxisName, backend: str) -> Norm:
             "jk_sum_squares", arrays, [result], numbers={"shrink": tiny}, dtype=dtype
         )[0]
 
+    of_tables = functools.partial(row_kernels.merged_squares, shrink=tiny, dtype=dtype)
     by_axes: dict[Axes, Arrays] = {} if arrays else {(): []}
     for path, x in arrays:
-        if not jnp.issubdtype(x.dtype, jnp.inexact):
+        if isinstance(x, jax.Array) and not jnp.issubdtype(x.dtype, jnp.inexact):
             x = x.astype(dtype)
         by_axes.setdefault(split_axes(axis_name, x), []).append((path, x))
     totals = [
-        lax.psum(_total(backend, "the norm", in_kernel, on_xla, group), axes)
+        lax.psum(_total(backend, "the norm", _Sum(on_xla, in_kernel, of_tables), group), axes)
         for axes, group in by_axes.items()
     ]
     return Norm(*sum(totals[1:], totals[0]))
@@ -123,14 +133,16 @@ def _tiny(dtype: np.dtype) -> float:
     return 2.0 ** (-3 * jnp.finfo(dtype).maxexp // 4)
 
 
-def _total(
-    backend: str,
-    what: str,
-    in_kernel: Callable[[list[jax.Array]], jax.Array],
-    on_xla: Callable[[list[jax.Array]], jax.Array],
-    arrays: Arrays,
-) -> jax.Array:
-    """A function of the arrays that adds up over their shards."""
+class _Sum(NamedTuple):
+    """A function of arrays that adds up over them and over their shards, and its two kernels."""
+
+    on_xla: Callable[[list[jax.Array]], jax.Array]
+    in_kernel: Callable[[list[jax.Array]], jax.Array]
+    of_tables: Callable[[list[Terms]], jax.Array]
+
+
+def _total(backend: str, what: str, function: _Sum, arrays: Arrays) -> jax.Array:
+    on_xla, in_kernel, of_tables = function
 
     def on_shards(
         _: None, shards: list[jax.Array], splits: list[Split] | None
@@ -146,12 +158,23 @@ def _total(
     def definition(_: None, arrays: list[jax.Array]) -> tuple[list[None], jax.Array]:
         return [None] * len(arrays), on_xla(arrays)
 
+    def of_merged(tables: list[Terms]) -> jax.Array:
+        return on_xla([rows.merge(x, "xla")[1] for x in tables])
+
     # Every 8-bit float is exact in float32.
-    leaves = [x if x.dtype.itemsize > 1 else x.astype(jnp.float32) for _, x in arrays]
-    complex_paths = [path for path, x in arrays if x.dtype.kind == "c"]
-    if complex_paths:
+    leaves = jax.tree.map(
+        lambda x: x if x.dtype.itemsize > 1 else x.astype(jnp.float32), [x for _, x in arrays]
+    )
+    subject = f"{what} of grads{keystr(arrays[0][0])}" if arrays else what
+    if complex_paths := [path for path, x in arrays if x.dtype.kind == "c"]:
         dispatch.fall_back(backend, f"{what} of grads{keystr(complex_paths[0])}", "it is complex.")
-    if complex_paths or not leaves:
-        return on_xla(leaves)
-    subject = f"{what} of grads{keystr(arrays[0][0])}"
-    return dispatch.call_by_leaf(backend, subject, on_shards, definition, None, leaves)[1]
+        backend = "xla"
+    dense = [x for x in leaves if not isinstance(x, Terms)]
+    totals = (
+        [dispatch.call_by_leaf(backend, subject, on_shards, definition, None, dense)[1]]
+        if dense
+        else []
+    )
+    if tables := [x for x in leaves if isinstance(x, Terms)]:
+        totals.append(dispatch.call_replicated(backend, subject, of_tables, of_merged, tables))
+    return sum(totals[1:], totals[0]) if totals else on_xla([])

@@ -1,25 +1,32 @@
 """The definition of a step: a rule's phases in `jax.numpy`."""
 
 import dataclasses
+import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxopt_kernels._src.backend import xla_cpu
 from jaxopt_kernels._src.base.arguments import as_dtype, is_known
-from jaxopt_kernels._src.base.dtypes import real_dtype
+from jaxopt_kernels._src.base.dtypes import negative_zero, real_dtype
+from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.base.types import Skip
 from jaxopt_kernels._src.engine import storage
-from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored
+from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored, Visit
 from jaxopt_kernels._src.engine.rule import Leaf, Rule
 from jaxopt_kernels._src.engine.skipping import unless_skipped
 
 
-def run(step: Step, leaves: list[Stored]) -> tuple[list[Outcome], Ratios]:
+def run(
+    step: Step, leaves: list[Stored], *, idle_sums: jax.Array | None = None
+) -> tuple[list[Outcome], Ratios]:
+    """`idle_sums` has, for each leaf, what rows that are not at hand add to its trust ratio."""
     rule, moving = step.rule.at(step.t), _rule_for_moving(step)
     advanced = [_advance(rule, step.skip, _widened(step, leaf)) for leaf in leaves]
-    ratios = _ratios(rule, step, leaves, advanced)
+    ratios = _ratios(rule, step, leaves, advanced, idle_sums)
     outcomes, needed = [], []
     for old, leaf, ratio in zip(leaves, advanced, ratios, strict=True):
         slots = tuple(
@@ -54,6 +61,62 @@ def updates(
     return moves
 
 
+def catch_up(
+    step: Step, leaves: list[Stored], visit: Visit
+) -> tuple[list[Outcome], jax.Array | None]:
+    """Catches every row of the leaves up, and gives each leaf's products if they are asked for."""
+    idling = step.rule.idling()
+    assert idling is not None
+    outcomes, factors = [], []
+    for old, history in zip(leaves, visit.history, strict=True):
+        assert old.row_steps is not None
+        param, slots = storage.weights(old.param, old.master), _wide_slots(step, old)
+        by_row = functools.partial(jnp.expand_dims, axis=range(1, param.ndim))
+        if visit.stamp is None:
+            factors.append(idling.factors(history[:, 0], param, slots))
+            outcomes.append(Outcome(old.slots, old.master, old.param, None, old.row_steps))
+            continue
+        passage = list(map(by_row, _passages(history, old.row_steps)))
+        if visit.measures:
+            factors.append(idling.factors(passage, param, slots))
+        held = by_row(unless_skipped(step.skip, old.row_steps == visit.steps, True))
+        change, slots = idling.applied(passage, param, slots)
+        keep = {"noise": step.noise(old), "skip": held}
+        stored = tuple(
+            storage.stored_slot(unless_skipped(held, new, x.astype(new.dtype)), x, name, **keep)
+            for (name, new), x in zip(slots.items(), old.slots, strict=True)
+        )
+        param, master = old.param, old.master
+        if change is not None:
+            change = jnp.where(change == 0, negative_zero(change.dtype), change)
+            param, master = storage.move(param, master, change, apply=True, **keep)
+        # Made from the old ones, or XLA would copy a table's to keep them readable.
+        stamps = unless_skipped(step.skip, jnp.maximum(old.row_steps, visit.stamp), old.row_steps)
+        outcomes.append(Outcome(stored, master, param, None, stamps))
+    return outcomes, _products(step, leaves, factors) if visit.measures else None
+
+
+def _passages(history: jax.Array, row_steps: jax.Array) -> list[jax.Array]:
+    def look_up(numbers: jax.Array, places: jax.Array) -> jax.Array:
+        return numbers.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    places = row_steps % history.shape[1]
+    return [with_result_like(places, look_up, numbers, places) for numbers in history]
+
+
+def _products(step: Step, leaves: list[Stored], factors: list[list[jax.Array]]) -> jax.Array:
+    pairs = list(itertools.combinations_with_replacement(range(len(factors[0])), 2))
+    groups = [tuple((z[j] * z[k].conj()).real for j, k in pairs) for z in factors]
+    sums = xla_cpu.fused_sums(groups, by_slice=[False] * len(groups), tables=[True] * len(groups))
+    totals = [
+        lax.psum(jnp.stack(x), step.sum_axes(leaf)) for x, leaf in zip(sums, leaves, strict=True)
+    ]
+    places = np.zeros((len(factors[0]),) * 2, np.int32)
+    for place, (j, k) in enumerate(pairs):
+        places[j, k] = places[k, j] = place
+    return jnp.stack(totals)[:, places]
+
+
 def _rule_for_moving(step: Step) -> Rule:
     return step.rule.at(xla_cpu.disguised(step.t))
 
@@ -65,24 +128,28 @@ def _widened(step: Step, leaf: Stored) -> Leaf:
         grad = step.clip.scale(grad)
         if traits.rounds_clipped:
             grad = grad.astype(leaf.grad_values.dtype).astype(dtype)
-    slots = {}
-    for name, x in zip(step.rule.slots(), leaf.slots, strict=True):
-        x = x.astype(dtype if jnp.iscomplexobj(x) else real_dtype(dtype))
-        slots[name] = (
-            x if x.ndim == leaf.param.ndim else jnp.expand_dims(x, range(1, leaf.param.ndim))
-        )
     return Leaf(
         param=storage.weights(leaf.param, leaf.master),
         # A skipped step's NaN would otherwise reach every derivative.
         grad_values=unless_skipped(step.skip, grad, 0),
         grad_ids=leaf.grad_ids,
-        slots=slots,
+        slots=_wide_slots(step, leaf),
         lr=step.lr
         if is_known(leaf.lr_scale, 1)
         else step.lr * as_dtype(leaf.lr_scale, step.t.dtype),
         weight_decay=step.weight_decay if traits.decays else 0.0,
         by_row=traits.by_row,
     )
+
+
+def _wide_slots(step: Step, leaf: Stored) -> dict[str, jax.Array]:
+    slots = {}
+    for name, x in zip(step.rule.slots(), leaf.slots, strict=True):
+        x = x.astype(leaf.dtype if jnp.iscomplexobj(x) else real_dtype(leaf.dtype))
+        slots[name] = (
+            x if x.ndim == leaf.param.ndim else jnp.expand_dims(x, range(1, leaf.param.ndim))
+        )
+    return slots
 
 
 def _advance(rule: Rule, skip: Skip, leaf: Leaf) -> Leaf:
@@ -100,7 +167,7 @@ def _advance(rule: Rule, skip: Skip, leaf: Leaf) -> Leaf:
 
 
 def _ratios(
-    rule: Rule, step: Step, leaves: list[Stored], advanced: list[Leaf]
+    rule: Rule, step: Step, leaves: list[Stored], advanced: list[Leaf], idle_sums: jax.Array | None
 ) -> list[jax.Array | None]:
     measured = [i for i, leaf in enumerate(leaves) if leaf.traits.has_ratio]
     partial_sums = xla_cpu.fused_sums(
@@ -113,7 +180,8 @@ def _ratios(
         if advanced[i].by_row:
             ratios[i] = jnp.expand_dims(rule.ratio(*sums), range(1, leaves[i].param.ndim))
         else:
-            ratios[i] = rule.ratio(*lax.psum(sums, step.sum_axes(leaves[i])))
+            sums = lax.psum(sums, step.sum_axes(leaves[i]))
+            ratios[i] = rule.ratio(*(sums if idle_sums is None else jnp.stack(sums) + idle_sums[i]))
     return ratios
 
 

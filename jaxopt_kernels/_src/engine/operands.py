@@ -1,7 +1,7 @@
 """What both back ends are given for a step, and what they return."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jaxopt_kernels._src.base.types import Axes, AxisName, Scalar, Skip
 from jaxopt_kernels._src.engine.norms import Clip
 from jaxopt_kernels._src.engine.rounding import Noise
 from jaxopt_kernels._src.engine.rule import Rule, pytree
+from jaxopt_kernels._src.rows.terms import Terms
 
 
 class Traits(NamedTuple):
@@ -36,6 +37,7 @@ class Stored:
     grad_ids: jax.Array | None
     lr_scale: Scalar
     traits: Traits = dataclasses.field(metadata={"static": True})
+    row_steps: jax.Array | None  # If it catches up, the step that each row stands at.
 
     @property
     def dtype(self) -> np.dtype:
@@ -46,6 +48,44 @@ class Stored:
     def rounds_slots(self) -> bool:
         """Whether stored slots differ from those that the step goes on from."""
         return any(x.dtype not in (self.dtype, real_dtype(self.dtype)) for x in self.slots)
+
+    @property
+    def extent(self) -> tuple[tuple[int, ...], jax.Array | None]:
+        """The shape of the whole parameter and, if this has only some rows, their ids."""
+        return self.param.shape, None
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.grad_ids, self.grad_values, len(self.param))
+
+    def after(self, new: "Outcome") -> Self:
+        return dataclasses.replace(
+            self, slots=new.slots, master=new.master, param=new.param, row_steps=new.row_steps
+        )
+
+
+@pytree
+class Table(Stored):
+    """A parameter of which only the rows that its unmerged gradient lists are worked on."""
+
+    sources: jax.Array | None
+    weights: jax.Array | None
+
+    @property
+    def terms(self) -> Terms:
+        return dataclasses.replace(super().terms, sources=self.sources, weights=self.weights)
+
+
+@pytree
+class Block(Stored):
+    """The listed rows of a table, gathered, and followed by rows of zeros."""
+
+    ids: jax.Array
+    table_rows: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def extent(self) -> tuple[tuple[int, ...], jax.Array | None]:
+        return (self.table_rows, *self.param.shape[1:]), self.ids
 
 
 @pytree
@@ -69,7 +109,7 @@ class Step:
         if self.noise_key is None:
             return None
         axes = surely_split_axes(self.axis_name, leaf.param)
-        return Noise(self.noise_key, leaf.traits.path_hash, axes)
+        return Noise(self.noise_key, leaf.traits.path_hash, axes, *leaf.extent)
 
 
 class Outcome(NamedTuple):
@@ -79,6 +119,16 @@ class Outcome(NamedTuple):
     master: jax.Array | None = None
     param: jax.Array | None = None
     change: jax.Array | None = None  # Given if it is needed and does not follow from stored slots.
+    row_steps: jax.Array | None = None
+
+
+class Visit(NamedTuple):
+    """What is asked of the listed rows of some tables, each of which has a history."""
+
+    steps: jax.Array  # A row that stands at an earlier step catches up to this one.
+    stamp: jax.Array | None  # The step that they are then said to stand at. None: all are there.
+    history: jax.Array
+    measures: bool  # Whether to sum the products that they have once they have caught up.
 
 
 class Ratios(NamedTuple):

@@ -1,7 +1,7 @@
 """Turns a rule's equations into an optax transformation."""
 
-import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.backend import dispatch
-from jaxopt_kernels._src.backend.placement import Layout, Placement, placement_of
 from jaxopt_kernels._src.base.arguments import as_dtype, is_known
-from jaxopt_kernels._src.base.dtypes import real_dtype
 from jaxopt_kernels._src.base.masks import resolve_scales
-from jaxopt_kernels._src.base.sharding import shard_count, sharded_like
-from jaxopt_kernels._src.base.types import Grads, Params, State
-from jaxopt_kernels._src.engine import gradients, natively, on_xla, rounding, skipping, storage
+from jaxopt_kernels._src.base.types import Grads, Params, PyTree, Scalar, Skip, State
+from jaxopt_kernels._src.engine import gradients, groups, rounding, skipping, storage, tables
 from jaxopt_kernels._src.engine import state as states
-from jaxopt_kernels._src.engine.operands import Step, Stored, Traits
+from jaxopt_kernels._src.engine.catching_up import Past
+from jaxopt_kernels._src.engine.gradients import Gradient, Prepared
+from jaxopt_kernels._src.engine.norms import Clip
+from jaxopt_kernels._src.engine.operands import Outcome, Step, Stored, Table, Traits
 from jaxopt_kernels._src.engine.options import NamedMask, Options
 from jaxopt_kernels._src.engine.rule import Rule
 from jaxopt_kernels._src.engine.transformation import Call, Result, Stepper
@@ -27,10 +26,11 @@ from jaxopt_kernels._src.engine.trees import ParamTree
 _NO_LEAF = NamedMask()
 
 
-class _Stepped(NamedTuple):
-    result: jax.Array
-    master: jax.Array | None
-    slots: tuple[jax.Array, ...]
+class Lag(NamedTuple):
+    """How far the rows of the tables that catch up are behind."""
+
+    row_steps: list[jax.Array | None]  # For each leaf. None if it does not catch up.
+    past: Past | None
 
 
 class Optimizer(Stepper):
@@ -55,137 +55,131 @@ class Optimizer(Stepper):
         return states.initial(self.rule, self.options, tree, by_row)
 
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
+        return self.advance(grads, state, params, call, None)[:2]
+
+    def advance(
+        self, grads: Grads, state: State, params: Params, call: Call, lag: Lag | None
+    ) -> tuple[Params, State, Lag]:
+        """`run`. With a lag, of a `RowSparse` gradient's table only the listed rows step."""
         self.require_params(grads, params)
         self.require_state(state, self.rule.state_type)
         options, tree, count = self.options, ParamTree(params), skipping.counter(state, "count")
-        prepared = gradients.prepare(tree, grads, options)
-        leaves = self._leaves(tree, params, prepared, state)
+        prepared = gradients.prepare(tree, grads, options, lazy=lag is not None)
+        lag = lag or Lag([None] * len(tree.leaves), None)
+        leaves = self._leaves(tree, params, prepared, state, lag)
         skip = skipping.should_skip(call.skip_update, prepared.nonfinite, options.axis_name)
+        step_in = self._steps(count, options.rate(count), prepared.clip, skip, call.apply)
+        results, state, lag, ratios = self._run_leaves(
+            groups.step, step_in, tree, dict(enumerate(leaves)), state, lag
+        )
+        fields = skipping.next_skip_counters(skip, state)
+        fields["count"] = skipping.next_count(skip, count)
+        if ratios is not None and states.LOGGED_RATIOS in state._fields:
+            logged = getattr(state, states.LOGGED_RATIOS)
+            fields[states.LOGGED_RATIOS] = skipping.unless_skipped(skip, ratios, logged)
+        return results, state._replace(**fields), lag
+
+    def catch_up(
+        self, state: State, params: Params, lag: Lag, listed: dict[int, jax.Array | None]
+    ) -> tuple[Params, State, Lag]:
+        """Catches up the listed rows of some leaves, or every row if all their ids are None."""
+        tree = ParamTree(params)
+        grads = [
+            Gradient(jnp.zeros((0, *x.shape[1:]), x.dtype), listed.get(i))
+            for i, x in enumerate(tree.leaves)
+        ]
+        leaves = self._leaves(tree, params, Prepared(grads, None), state, lag)
+        step_in = self._steps(skipping.counter(state, "count"), 0.0, None, None, apply=True)
+        chosen = {i: leaves[i] for i in listed}
+        return self._run_leaves(tables.catch_up, step_in, tree, chosen, state, lag)[:3]
+
+    def _steps(
+        self, count: jax.Array, lr: Scalar, clip: Clip | None, skip: Skip, apply: bool
+    ) -> Callable[[np.dtype], Step]:
+        options = self.options
         key = rounding.step_key(options.seed, count) if options.stochastic_rounding else None
-        numbers = self.rule, options.rate(count), options.weight_decay
 
         @functools.cache
         def step_in(dtype: np.dtype) -> Step:
             cast = functools.partial(as_dtype, dtype=dtype)
-            rule, lr, decay, clip = jax.tree.map(cast, (*numbers, prepared.clip))
-            return Step(
-                rule,
-                lr,
-                decay,
-                count.astype(dtype) + 1,
-                clip,
-                skip,
-                key,
-                call.apply,
-                options.axis_name,
+            rule, rate, decay, scale = jax.tree.map(
+                cast, (self.rule, lr, options.weight_decay, clip)
             )
+            t = count.astype(dtype) + 1
+            return Step(rule, rate, decay, t, scale, skip, key, apply, options.axis_name)
 
-        placement = placement_of([x for x in jax.tree.leaves(leaves) if isinstance(x, jax.Array)])
-        reshards = placement.mesh.explicit_axes and placement.layout is not Layout.PARTIAL_SUMS
-        if reshards:
-            leaves = list(map(_sharded_alike, leaves))
-        by_index: dict[int, _Stepped] = {}
-        logs = []
-        for (dtype, batch), members in self._groups(tree, leaves, placement, call.apply).items():
-            backend = "xla" if batch is None else self.backend
-            stepped, log = _step(
-                backend,
-                self._subject(tree, members[0]),
-                step_in(dtype),
-                [leaves[i] for i in members],
-            )
-            by_index.update(zip(members, stepped, strict=True))
-            logs.append(log.astype(jnp.float32))
-        stepped = [by_index[i] for i in range(len(leaves))]
+        return step_in
 
-        unflatten = tree.structure.unflatten
-        fields = skipping.next_skip_counters(skip, state) | {
-            "count": skipping.next_count(skip, count)
+    def _run_leaves(
+        self,
+        run_group: groups.RunGroup,
+        step_in: Callable[[np.dtype], Step],
+        tree: ParamTree,
+        leaves: dict[int, Stored],
+        state: State,
+        lag: Lag,
+    ) -> tuple[Params, State, Lag, jax.Array | None]:
+        """The results, with what else the leaves have changed, and their ratios."""
+        places = np.cumsum([x is not None for x in lag.row_steps]) - 1
+        outcomes, ratios, past = groups.run(
+            run_group,
+            step_in,
+            list(leaves.values()),
+            [f"{self.name} on params{keystr(tree.paths[i])}" for i in leaves],
+            self.options,
+            lag.past,
+            [None if lag.row_steps[i] is None else int(places[i]) for i in leaves],
+        )
+        new = dict(zip(leaves, outcomes, strict=True))
+
+        def with_new(
+            old: list[jax.Array | None], part: Callable[[Outcome], PyTree]
+        ) -> list[PyTree]:
+            return [part(new[i]) if i in new else x for i, x in enumerate(old)]
+
+        def field(name: str, part: Callable[[Outcome], PyTree]) -> PyTree:
+            old = tree.structure.flatten_up_to(getattr(state, name))
+            return tree.structure.unflatten(with_new(old, part))
+
+        fields = {
+            name: field(name, lambda x, k=k: x.slots[k]) for k, name in enumerate(self.rule.slots())
         }
         if state.master is not None:
-            fields["master"] = unflatten(x.master for x in stepped)
-        for k, name in enumerate(self.rule.slots()):
-            fields[name] = unflatten(x.slots[k] for x in stepped)
-        if logs and states.LOGGED_RATIOS in state._fields:
-            log, order = jnp.concatenate(logs), np.argsort(list(by_index))
-            log = log if (np.diff(order) == 1).all() else log[order]
-            fields[states.LOGGED_RATIOS] = skipping.unless_skipped(
-                skip, log, getattr(state, states.LOGGED_RATIOS)
-            )
-        results = [x.result for x in stepped]
-        if reshards:
-            results = list(map(sharded_like, results, tree.leaves))
-        return unflatten(results), state._replace(**fields)
+            fields["master"] = field("master", lambda x: x.master)
+        results = with_new(tree.leaves, lambda x: x.change if x.param is None else x.param)
+        lag = Lag(with_new(lag.row_steps, lambda x: x.row_steps), past)
+        return tree.structure.unflatten(results), state._replace(**fields), lag, ratios
 
     def _leaves(
-        self, tree: ParamTree, params: Params, prepared: gradients.Prepared, state: State
+        self, tree: ParamTree, params: Params, prepared: Prepared, state: State, lag: Lag
     ) -> list[Stored]:
         options = self.options
         masters = tree.masters(state.master, storage.master_dtypes(tree, options.master_weights))
         in_row_mask = self.row_mask.resolve(params)
         slots = states.read_slots(self.rule, options, tree, in_row_mask, state)
-        decays, ratios = options.weight_decay_mask.resolve(params), self.ratio_mask.resolve(params)
+        decays, ratios = self.decays(params), self.ratio_mask.resolve(params)
         scales = resolve_scales(options.lr_scale, params)
         leaves = []
         for i, (param, grad) in enumerate(zip(tree.leaves, prepared.leaves, strict=True)):
             has_ratio = ratios[i] and param.size > 0
             pools = any(x.ndim < param.ndim for x in slots[i])
             traits = Traits(
-                decays=decays[i] and not is_known(options.weight_decay, 0),
+                decays=decays[i],
                 has_ratio=has_ratio,
                 by_row=pools or (has_ratio and in_row_mask[i] and param.ndim > 0),
                 is_clipped=grad.is_clipped,
                 rounds_clipped=prepared.rounds_clipped,
                 path_hash=rounding.path_hash(tree.paths[i]) if options.stochastic_rounding else 0,
             )
-            leaves.append(
-                Stored(slots[i], masters[i], param, grad.values, grad.ids, scales[i], traits)
-            )
+            parts = slots[i], masters[i], param, grad.values, grad.ids, scales[i], traits
+            if terms := grad.unmerged:
+                leaves.append(Table(*parts, lag.row_steps[i], terms.sources, terms.weights))
+            elif lag.row_steps[i] is not None:
+                leaves.append(Table(*parts, lag.row_steps[i], None, None))
+            else:
+                leaves.append(Stored(*parts, None))
         return leaves
 
-    def _groups(
-        self, tree: ParamTree, leaves: list[Stored], placement: Placement, apply: bool
-    ) -> dict[tuple[np.dtype, int | None], list[int]]:
-        """The leaves that share a precision and a call of the kernel, which is None on XLA."""
-        # XLA makes a pass for each slot, so with one slot a kernel has nothing to save in `update`.
-        gains = apply or len(self.rule.slots()) > 1 or self.options.stochastic_rounding
-        native = (gains or self.backend == "native") and bool(leaves)
-        native = native and dispatch.use_native(
-            self.backend, self._subject(tree, 0), placement, dispatch.BY_LEAF
-        )
-        groups: dict[tuple[np.dtype, int | None], list[int]] = {}
-        for i, leaf in enumerate(leaves):
-            call = i // natively.MAX_LEAVES if native else None
-            if native and (reason := natively.obstacle(leaf, placement, self.options.axis_name)):
-                dispatch.fall_back(self.backend, self._subject(tree, i), reason)
-                call = None
-            groups.setdefault((real_dtype(leaf.dtype), call), []).append(i)
-        return groups
-
-    def _subject(self, tree: ParamTree, i: int) -> str:
-        return f"{self.name} on params{keystr(tree.paths[i])}"
-
-
-def _step(
-    backend: str, subject: str, step: Step, leaves: list[Stored]
-) -> tuple[list[_Stepped], jax.Array]:
-    outcomes, ratios = dispatch.call_by_leaf(
-        backend, subject, natively.run, on_xla.run, step, leaves
-    )
-    if step.apply:
-        return [_Stepped(x.param, x.master, x.slots) for x in outcomes], ratios.logged
-    moves = on_xla.updates(step, leaves, outcomes, ratios)
-    return [
-        _Stepped(*move, x.slots) for move, x in zip(moves, outcomes, strict=True)
-    ], ratios.logged
-
-
-def _sharded_alike(leaf: Stored) -> Stored:
-    """On explicit axes, a leaf steps where its state lies, unless its parameter is split finer."""
-    candidates = [x for x in (*leaf.slots, leaf.param) if x.shape == leaf.param.shape]
-    model = max(candidates, key=lambda x: (shard_count(s := jax.typeof(x).sharding), any(s.spec)))
-    slots, master, param = jax.tree.map(
-        lambda x: sharded_like(x, model), (leaf.slots, leaf.master, leaf.param)
-    )
-    grad = sharded_like(leaf.grad_values, model) if leaf.grad_ids is None else leaf.grad_values
-    return dataclasses.replace(leaf, slots=slots, master=master, param=param, grad_values=grad)
+    def decays(self, params: Params) -> list[bool]:
+        is_on = not is_known(self.options.weight_decay, 0)
+        return [is_on and x for x in self.options.weight_decay_mask.resolve(params)]

@@ -54,25 +54,32 @@ class Noise(NamedTuple):
     key: jax.Array
     path_hash: int
     row_axes: Axes  # The mapped axes over which the leaf is split, as if along its axis 0.
+    shape: tuple[int, ...]  # The leaf's.
+    ids: jax.Array | None = None  # Given if only these rows of it are at hand.
 
     def rounded(self, x: jax.Array, dtype: DTypeLike, name: str) -> jax.Array:
         """x in float32, ready for a plain cast to the 16-bit `dtype`."""
         key = fold_in(self.key, np.uint32(salt(self.path_hash, name)))
-        index = whole_index(x.shape, (self.row_axes,), x.ndim)
+        index = whole_index(self.shape, (self.row_axes,), x.ndim, self.ids)
         return round_stochastically(dtype, x.astype(jnp.float32), _mix(_mix(index ^ key) + key))
 
 
-def whole_index(shape: tuple[int, ...], split: Split, rank: int) -> jax.Array:
+def whole_index(
+    shape: tuple[int, ...], split: Split, rank: int, ids: jax.Array | None = None
+) -> jax.Array:
     """The flat index in the whole leaf of a shard's elements, modulo 2³².
 
-    It has only the first `rank` axes, and stands at position 0 of the others.
+    It has only the first `rank` axes, and stands at position 0 of the others. With `ids`, it has
+    only those rows.
     """
     index = jnp.zeros((1,) * rank, np.uint32)
     for axis, (size, over) in enumerate(itertools.zip_longest(shape or (1,), split)):
         if over:
             index = index * np.uint32(lax.axis_size(over)) + jnp.uint32(lax.axis_index(over))
         index = index * np.uint32(size % 2**32)
-        if axis < rank:
+        if axis == 0 and ids is not None:
+            index = index + jnp.expand_dims(ids.astype(np.uint32), range(1, rank))
+        elif axis < rank:
             lengths = [size if i == axis else 1 for i in range(rank)]
             index = index + lax.broadcasted_iota(np.uint32, lengths, axis)
     return index

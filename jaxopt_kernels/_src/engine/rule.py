@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxopt_kernels._src.base.arguments import is_known
 from jaxopt_kernels._src.base.types import Scalar, State
+from jaxopt_kernels._src.engine.idling import Idling
 from jaxopt_kernels._src.rows import operations as rows
 
 Class = TypeVar("Class", bound=type)
@@ -86,6 +87,14 @@ class Rule(abc.ABC):
     @abc.abstractmethod
     def numbers(self) -> dict[str, Scalar]:
         """What its arithmetic in native/math asks for."""
+
+    @abc.abstractmethod
+    def idling(self) -> Idling | None:
+        """What it does to a row without a gradient, or None if it does nothing."""
+
+    def why_not_catch_up(self, decays: bool) -> str | None:
+        """Why `idling` does not hold for a leaf, and what to do about it."""
+        return None
 
     def at(self, t: jax.Array) -> Self:
         """This rule with the numbers of step t = 1, 2, ..., which all leaves share."""

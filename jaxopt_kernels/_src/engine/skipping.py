@@ -13,7 +13,7 @@ from jaxopt_kernels._src.base.collectives import any_shard
 from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient, negative_zero
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import AxisName, PyTree, Skip, State
-from jaxopt_kernels._src.rows.row_sparse import RowSparse, with_values
+from jaxopt_kernels._src.rows.row_sparse import RowSparse, mapped
 
 SKIP_COUNTERS = ("skipped", "consecutive_skips")
 
@@ -43,7 +43,7 @@ def update_unless_skipped(skip: Skip, update: PyTree) -> PyTree:
     if skip is None or has_no_gradient(update):
         return update
     if isinstance(update, RowSparse):
-        return with_values(update, update_unless_skipped(skip, update.values))
+        return mapped(update, lambda values: update_unless_skipped(skip, values))
     update = jnp.asarray(update)
     # Selected in 32 bits, since a bfloat16 constant loses the sign of its zero under jit.
     wide = compute_dtype(update.dtype)

@@ -21,7 +21,7 @@ def initial(rule: Rule, options: Options, tree: ParamTree, by_row: list[bool]) -
     fields["master"] = storage.initial_masters(tree, options.master_weights)
     for name, slot in rule.slots().items():
         pairs = zip(tree.leaves, _slot_types(slot, options, tree, by_row), strict=True)
-        fields[name] = tree.structure.unflatten(_full(*pair, slot.initial) for pair in pairs)
+        fields[name] = tree.structure.unflatten(full(*pair, slot.initial) for pair in pairs)
     if LOGGED_RATIOS in fields:
         # Never empty: orbax refuses to save an array without elements.
         fields[LOGGED_RATIOS] = jnp.zeros(max(len(tree.leaves), 1), jnp.float32)
@@ -61,9 +61,9 @@ def _slot_types(
     return types
 
 
-def _full(param: jax.Array, like: ArrayType, value: Scalar) -> jax.Array:
+def full(param: jax.Array, like: ArrayType, value: Scalar) -> jax.Array:
     # Under jit, only a data dependence gives the result its parameter's sharding.
-    model = jnp.real(param).astype(like.dtype)
+    model = jnp.real(param)
     if like.shape != param.shape:
-        model = model.sum(range(1, param.ndim))
-    return jnp.where(False, model, jnp.asarray(value, like.dtype))
+        model = jnp.expand_dims(model.sum(range(1, param.ndim)), range(1, len(like.shape)))
+    return jnp.where(False, model.astype(like.dtype), jnp.asarray(value, like.dtype))

@@ -64,7 +64,7 @@ def move(
     if apply:
         new = param + change.astype(param.dtype) if goal is None else goal.astype(param.dtype)
         return Moved(unless_skipped(skip, new, param), master)
-    update = change.astype(param.dtype) if goal is None else _update_towards(goal, param)
+    update = change.astype(param.dtype) if goal is None else _towards(goal, param)
     return Moved(update_unless_skipped(skip, update), master)
 
 
@@ -80,12 +80,19 @@ def stored_slot(
     return unless_skipped(skip, new.astype(old.dtype), old)
 
 
+def update_towards(new: jax.Array, param: jax.Array) -> jax.Array:
+    """The update, in float32 or wider, that takes a parameter to a new value of its own dtype."""
+    if is_16_bit(param.dtype):
+        return _towards(new.astype(jnp.float32), param)
+    return jnp.where(new == param, negative_zero(param.dtype), new - param)
+
+
 def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.uint16)
 
 
 @jax.custom_jvp
-def _update_towards(master: jax.Array, param: jax.Array) -> jax.Array:
+def _towards(master: jax.Array, param: jax.Array) -> jax.Array:
     """The float32 update that takes a 16-bit parameter to its master's cast."""
     bits = _bits(master.astype(param.dtype))
     # Widened by way of its bits, since XLA may drop a cast that is followed by its inverse.
@@ -95,9 +102,9 @@ def _update_towards(master: jax.Array, param: jax.Array) -> jax.Array:
     return jnp.where(rounded == wide, negative_zero(master.dtype), rounded - wide)
 
 
-@_update_towards.defjvp
-def _update_towards_jvp(
+@_towards.defjvp
+def _towards_jvp(
     primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     master_dot, param_dot = tangents
-    return _update_towards(*primals), master_dot - param_dot.astype(master_dot.dtype)
+    return _towards(*primals), master_dot - param_dot.astype(master_dot.dtype)

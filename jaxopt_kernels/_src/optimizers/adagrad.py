@@ -13,7 +13,7 @@ from jaxopt_kernels._src.base.types import AxisName, LearningRate, Mask, Params,
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import NamedMask, Options
 from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
-from jaxopt_kernels._src.optimizers.rmsprop import RootScaling
+from jaxopt_kernels._src.optimizers.rmsprop import DECAY_IS_SCALED, RootScaling
 
 
 class AdagradState(NamedTuple):
@@ -42,6 +42,12 @@ class Adagrad(Rule):
 
     def numbers(self) -> dict[str, Scalar]:
         return self.root.numbers()
+
+    def idling(self) -> None:
+        return None
+
+    def why_not_catch_up(self, decays: bool) -> str | None:
+        return DECAY_IS_SCALED if decays else None
 
     def _sum_of_squares(self, leaf: Leaf) -> jax.Array:
         return leaf.slots["sum_of_squares"] + leaf.pooled(square(leaf.plus_decay(leaf.grad)))
@@ -96,7 +102,7 @@ def adagrad(
             params that returns one. At 0 a leaf keeps its bits, and only its state advances.
 
     Returns:
-        A transformation whose state is a `AdagradState`.
+        A transformation whose state is an `AdagradState`.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> tx, table = jk.adagrad(1.0, 0.0, 0.0, rowwise_mask=True), jnp.zeros((1, 4))

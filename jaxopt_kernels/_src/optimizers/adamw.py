@@ -14,6 +14,7 @@ from jaxopt_kernels._src.base.types import AxisName, LearningRate, Mask, Params,
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
+from jaxopt_kernels._src.optimizers.idling import AdamIdling
 
 
 class AdamWState(NamedTuple):
@@ -77,6 +78,18 @@ class AdamW(Rule):
         h = self.moments
         return {"one_minus_b1": 1 - h.b1, "one_minus_b2": 1 - h.b2, **h._asdict()}
 
+    def idling(self) -> AdamIdling:
+        return AdamIdling(self.moments)
+
+    def why_not_catch_up(self, decays: bool) -> str | None:
+        b1, b2 = self.moments[:2]
+        if isinstance(b1, float) and isinstance(b2, float) and b1 > b2:
+            return (
+                f"with b1 ({b1}) above b2 ({b2}), m outlasts v in an idle row, and its steps have "
+                "no short form. Make b2 at least b1."
+            )
+        return None
+
 
 @guard_mask_functions
 def adamw(
@@ -124,7 +137,7 @@ def adamw(
             params that returns one. At 0 a leaf keeps its bits, and only its state advances.
 
     Returns:
-        A transformation whose state is a `AdamWState`.
+        A transformation whose state is an `AdamWState`.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> tx, params = jk.adamw(0.25, weight_decay=0.5), jnp.array([2.0, 4.0])

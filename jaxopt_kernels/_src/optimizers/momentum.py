@@ -15,6 +15,7 @@ from jaxopt_kernels._src.base.types import AxisName, LearningRate, Mask, Params,
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
+from jaxopt_kernels._src.optimizers.idling import Coasting
 
 
 class MomentumState(NamedTuple):
@@ -73,6 +74,9 @@ class Momentum(Rule):
 
     def numbers(self) -> dict[str, Scalar]:
         return {"batch_size": self.batch_size, **self.velocity._asdict()}
+
+    def idling(self) -> Coasting:
+        return Coasting(self.velocity)
 
     def _gradient(self, leaf: Leaf) -> jax.Array:
         return leaf.plus_decay(

@@ -13,7 +13,13 @@ from jaxopt_kernels._src.base.types import AxisName, LearningRate, Mask, Params,
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
+from jaxopt_kernels._src.optimizers.idling import Coasting, Fading
 from jaxopt_kernels._src.optimizers.momentum import Velocity
+
+DECAY_IS_SCALED = (
+    "its weight_decay enters the sum of squares, so each idle row would move in a way of its own. "
+    "Leave the table out of weight_decay_mask, or use jk.adamw, whose decay is decoupled."
+)
 
 
 class RMSPropState(NamedTuple):
@@ -86,6 +92,12 @@ class RMSProp(Rule):
             **self.root.numbers(),
             **velocity._asdict(),
         }
+
+    def idling(self) -> Fading:
+        return Fading(self.rho, self.velocity and Coasting(self.velocity))
+
+    def why_not_catch_up(self, decays: bool) -> str | None:
+        return DECAY_IS_SCALED if decays else None
 
     def _mean_square(self, leaf: Leaf) -> jax.Array:
         return self.rho * leaf.slots["nu"] + (1 - self.rho) * square(leaf.plus_decay(leaf.grad))

@@ -1,15 +1,40 @@
-"""The Python side of merge_rows.cc and move_rows.cc."""
+"""The Python side of merge_rows.cc, pool_rows.cc and move_rows.cc."""
 
 import jax
+import numpy as np
 
 from jaxopt_kernels._src.backend import library
 from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
+from jaxopt_kernels._src.base.dtypes import compute_dtype
+from jaxopt_kernels._src.rows.terms import Terms
 
 
-def merge(ids: jax.Array, values: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
-    arrays = ids, values
-    distinct, sums = library.call("jk_merge_rows", arrays, arrays, options={"num_rows": num_rows})
-    return marked_varying(distinct, varying_axes(ids)), marked_varying(sums, varying_axes(arrays))
+def merge(terms: Terms) -> tuple[jax.Array, jax.Array]:
+    ids = jax.ShapeDtypeStruct((terms.most_rows,), np.int32)
+    distinct, sums = _call("jk_merge_rows", terms, ids, _sums(terms, terms.most_rows))
+    return (
+        marked_varying(distinct, varying_axes(terms.ids)),
+        marked_varying(sums, varying_axes(terms)),
+    )
+
+
+def pool(terms: Terms) -> jax.Array:
+    """Every row's sum. Without ids, each row has as many consecutive terms as the others."""
+    (pooled,) = _call("jk_pool_rows", terms, _sums(terms, terms.num_rows))
+    return marked_varying(pooled, varying_axes(terms))
+
+
+def merged_squares(tables: list[Terms], shrink: float, dtype: np.dtype) -> jax.Array:
+    """Σx² and Σ(shrink·x)² over the merged rows of all tables."""
+    (sums,) = library.call(
+        "jk_merged_squares",
+        [x for terms in tables for x in terms.operands()],
+        [jax.ShapeDtypeStruct((2,), dtype)],
+        numbers={"shrink": shrink},
+        dtype=dtype,
+        options={"terms": [x.flags() for x in tables], "num_rows": [x.num_rows for x in tables]},
+    )
+    return marked_varying(sums, varying_axes(tables))
 
 
 def take(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -21,3 +46,12 @@ def take(table: jax.Array, ids: jax.Array) -> jax.Array:
 def put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     (written,) = library.call("jk_put_rows", [table, ids, rows], [table], in_place={0: 0})
     return marked_varying(written, varying_axes(table, ids, rows))
+
+
+def _sums(terms: Terms, count: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((count, *terms.values.shape[1:]), compute_dtype(terms.dtype))
+
+
+def _call(name: str, terms: Terms, *results: jax.ShapeDtypeStruct) -> list[jax.Array]:
+    options = {"terms": terms.flags(), "num_rows": terms.num_rows}
+    return library.call(name, terms.operands(), results, options=options)

@@ -1,5 +1,6 @@
 """Merging, reading and writing rows by id. An id equal to the number of rows is padding."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -9,21 +10,32 @@ import jax.numpy as jnp
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.choice import Result, opaque
 from jaxopt_kernels._src.base import origins
+from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.rows import kernels as native
+from jaxopt_kernels._src.rows.terms import Terms
 
 
-def merge(
-    ids: jax.Array, values: jax.Array, num_rows: int, backend: str
-) -> tuple[jax.Array, jax.Array]:
-    """Ascending distinct ids with the sums of their values, then zero rows of padding."""
-    values = _at_least_32_bits(values)
-    if not len(ids):
-        return ids, values
-    if jnp.iscomplexobj(values):
+def merge(terms: Terms, backend: str) -> tuple[jax.Array, jax.Array]:
+    """Ascending distinct ids with their sums, in float32 or wider, then zero rows of padding.
+
+    There are `terms.most_rows` in all.
+    """
+    assert terms.ids is not None
+    if terms.dtype.itemsize < 2:
+        terms = dataclasses.replace(terms, values=terms.values.astype(jnp.float32))
+    if not terms.most_rows:
+        return terms.ids[:0], terms.values[:0].astype(compute_dtype(terms.dtype))
+    if terms.dtype.kind == "c":
         dispatch.fall_back(backend, "the merging of rows", "they are complex.")
         backend = "xla"
-    return _call(backend, "the merging of rows", native.merge, _merge, ids, values, num_rows)
+    return _call(backend, "the merging of rows", native.merge, _merge, terms)
+
+
+def local_ids(ids: jax.Array, shard_rows: int, shard: jax.Array) -> jax.Array:
+    """Ids of a table that is split by rows, as one shard sees them. The others' are padding."""
+    local = ids - shard * shard_rows
+    return jnp.where((local >= 0) & (local < shard_rows), local, shard_rows)
 
 
 def _call(
@@ -31,20 +43,24 @@ def _call(
     subject: str,
     kernel: Callable[..., Result],
     xla: Callable[..., Result],
-    *args: jax.Array | int,
+    *args: jax.Array | Terms,
 ) -> Result:
     # Padding is out of range on purpose, which `checkify` would report.
     definition = functools.partial(opaque, xla)
     return dispatch.call(backend, subject, kernel, definition, *args, layouts=dispatch.LOCAL)
 
 
-def _merge(ids: jax.Array, values: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
+def _merge(terms: Terms) -> tuple[jax.Array, jax.Array]:
+    ids, rows, size, padding = terms.ids, terms.rows(), terms.most_rows, terms.num_rows
+    assert ids is not None
     # Sorting the ids alone and looking each one up is much cheaper than sorting pairs.
     ordered = jnp.sort(ids, stable=False)
     rank = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) != 0, dtype=ids.dtype)
-    distinct = jnp.full_like(ids, num_rows).at[rank].set(ordered, indices_are_sorted=True)
-    segments = jnp.where(ids < num_rows, jnp.searchsorted(distinct, ids), len(ids))
-    return distinct, jax.ops.segment_sum(values, segments, len(ids))
+    distinct = jnp.full_like(ids[:size], padding)
+    distinct = distinct.at[rank].set(ordered, indices_are_sorted=True, mode="drop")
+    ids = ids[: len(rows)]
+    segments = jnp.where(ids < padding, jnp.searchsorted(distinct, ids), size)
+    return distinct, jax.ops.segment_sum(rows, segments, size)
 
 
 def take(table: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
@@ -79,13 +95,13 @@ def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     return with_result_like(table, lambda t, i, x: t.at[i].set(x, mode="drop"), table, ids, rows)
 
 
-def add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
-    """The table, in its own dtype, with each value added to its row."""
+def add(table: jax.Array, terms: Terms) -> jax.Array:
+    """The table, in its own dtype, with each term added to its row."""
     if table.dtype.itemsize >= 4:
-        return opaque(_add, table, ids, values.astype(table.dtype))
+        return opaque(_add, table, terms.ids, terms.rows().astype(table.dtype))
     # Each 16-bit row is rounded once, after all its additions. The native kernels serve where they
     # can, since XLA's CPU code may convert a whole bfloat16 table to write one row.
-    ids, sums = merge(ids, values, len(table), "auto")
+    ids, sums = merge(terms, "auto")
     rows = take(table, ids, "auto").astype(sums.dtype)
     return put(table, ids, jnp.where(sums == 0, rows, rows + sums), "auto")
 
@@ -106,7 +122,3 @@ def _spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> j
     position = position.at[ids].set(jnp.arange(count, dtype=ids.dtype), mode="drop")
     with_zeros = jnp.pad(values, [(0, 1 + variant)] + [(0, 0)] * (values.ndim - 1))
     return with_zeros.at[position].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _at_least_32_bits(values: jax.Array) -> jax.Array:
-    return values.astype(jnp.float32) if values.dtype.itemsize < 4 else values

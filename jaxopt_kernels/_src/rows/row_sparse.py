@@ -1,19 +1,23 @@
 """An array that is zero but for some rows."""
 
+import copy
+import dataclasses
 import operator
-from typing import Any, NoReturn, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
-from jaxopt_kernels._src.base.dtypes import has_no_gradient
 from jaxopt_kernels._src.base.sharding import replicated
 from jaxopt_kernels._src.rows import operations as row_ops
+from jaxopt_kernels._src.rows.ids import are_hidden, checked_ids, hidden, revealed
+from jaxopt_kernels._src.rows.terms import Terms, flattened, joined, padded
 
 _MAX_ROWS = 2**31 - 2
-Sparse = TypeVar("Sparse", bound="RowSparse")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -36,6 +40,8 @@ class RowSparse:
     """
 
     __array_ufunc__ = None  # Makes NumPy's operators defer to ours.
+    # Until it is rebuilt from its leaves, its ids need not be read back and checked.
+    _given_ids: jax.Array | None = None
 
     def __init__(self, ids: ArrayLike, values: ArrayLike, num_rows: int) -> None:
         if not isinstance(num_rows, int | np.integer) or not 0 <= num_rows <= _MAX_ROWS:
@@ -44,7 +50,7 @@ class RowSparse:
                 "Pass table.shape[0]."
             )
         self.num_rows = int(num_rows)
-        checked = _checked_ids(ids, self.num_rows)
+        checked = checked_ids(ids, self.num_rows)
         self.values = jnp.asarray(values)
         if not jnp.issubdtype(self.values.dtype, jnp.inexact):
             raise TypeError(
@@ -56,22 +62,42 @@ class RowSparse:
                 f"values has shape {self.values.shape}, but must start with the shape of ids, "
                 f"{checked.shape}: one row for each id."
             )
-        # As PRNG keys, the ids refuse arithmetic but still pass through every transformation.
+        self._set_ids(checked)
+
+    def _set_ids(self, ids: jax.Array) -> None:
         # The offset makes zeros_like of them padding.
-        words = (checked + 1).astype(jnp.uint32)
-        self._opaque_ids = jax.random.wrap_key_data(
-            jnp.stack([words, jnp.zeros_like(words)], -1), impl="threefry2x32"
+        self._opaque_ids, self._given_ids = hidden(ids + 1), ids
+
+    def _ids_and_faults(self) -> tuple[jax.Array, jax.Array | None]:
+        """The second word of an id is 0, unless something like ones_like has filled it."""
+        if self._given_ids is not None:
+            return self._given_ids, None
+        if are_hidden(self._opaque_ids):
+            ids, filled = revealed(self._opaque_ids)
+            if not _is_known_true((filled != 0).any()):
+                return ids - 1, filled != 0
+        raise TypeError(
+            "This RowSparse has lost its ids: jax.tree.map replaced them as if they were "
+            "numbers. Use jk.lazy_rows around an optax transformation, or call .to_dense()."
         )
+
+    def _terms(self) -> Terms:
+        ids, lost = self._ids_and_faults()
+        values = self.values
+        if lost is not None:
+            ids, lost, values = map(replicated, (ids, lost, values))
+            values = _nan_where(jnp.expand_dims(lost, range(ids.ndim, values.ndim)), values)
+        return Terms(ids, values, self.num_rows)
+
+    def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> Self:
+        new = copy.copy(self)
+        new.values = linear(self.values)
+        return new
 
     @property
     def ids(self) -> jax.Array:
         """The row of each value, as int32."""
-        if not _are_opaque(self._opaque_ids) or _is_known_true(_overwritten(self).any()):
-            raise TypeError(
-                "This RowSparse has lost its ids: jax.tree.map replaced them as if they were "
-                "numbers. Use jk.lazy_rows around an optax transformation, or call .to_dense()."
-            )
-        return jax.random.key_data(self._opaque_ids)[..., 0].astype(jnp.int32) - 1
+        return self._ids_and_faults()[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,7 +108,7 @@ class RowSparse:
     def dtype(self) -> np.dtype:
         return self.values.dtype
 
-    def merge(self, size: int | None = None) -> Self:
+    def merge(self, size: int | None = None) -> "RowSparse":
         """The same array with ascending, distinct ids, followed by zero rows with id `num_rows`.
 
         Sums are taken and returned in float32 or wider. `size` is the number of rows returned, by
@@ -90,9 +116,8 @@ class RowSparse:
         every value becomes NaN instead.
         """
         ids, values = merged(self)
-        if size is None:
-            return type(self)(ids, values, self.num_rows)
-        if operator.index(size) < min(len(ids), 1):
+        size = self._opaque_ids.size if size is None else operator.index(size)
+        if size < min(self._opaque_ids.size, 1):
             raise ValueError(f"size must be at least 1, got {size}.")
         if size < len(ids):
             overflows = ids[size] < self.num_rows
@@ -102,7 +127,12 @@ class RowSparse:
                     "Pass a larger size, or none."
                 )
             values = _nan_where(overflows, values)
-        return padded(type(self)(ids[:size], values[:size], self.num_rows), size)
+        return self._like(padded(Terms(ids[:size], values[:size], self.num_rows), size))
+
+    def _like(self, terms: Terms) -> "RowSparse":
+        if terms.sources is not None or isinstance(self, _Factored):
+            return from_terms(terms)
+        return type(self)(terms.ids, terms.values, self.num_rows)
 
     def to_dense(self) -> jax.Array:
         """The dense array, in the values' dtype. Repeated ids are summed in float32 or wider."""
@@ -119,21 +149,20 @@ class RowSparse:
                 "must match. To broadcast, call .to_dense() first."
             )
         if isinstance(other, RowSparse):
-            ids, values = map(jnp.concatenate, zip(flat(self), flat(other), strict=True))
-            return type(self)(ids, values, self.num_rows)
+            return self._like(joined([terms_of(self), terms_of(other)]))
         if not jnp.issubdtype(other.dtype, jnp.inexact) or (
-            jnp.iscomplexobj(self.values) and not jnp.iscomplexobj(other)
+            self.dtype.kind == "c" and not jnp.iscomplexobj(other)
         ):
             raise TypeError(
                 f"A table keeps its dtype when a RowSparse is added to it, and {other.dtype} "
                 f"cannot hold {self.dtype}. Cast the table first."
             )
-        return row_ops.add(other, *flat(self))
+        return row_ops.add(other, terms_of(self))
 
     __radd__ = __add__
 
     def __neg__(self) -> Self:
-        return with_values(self, -self.values)
+        return self._mapped(operator.neg)
 
     def __sub__(self, other: Any) -> Any:
         return self + -other
@@ -142,76 +171,134 @@ class RowSparse:
         return -self + other
 
     def __mul__(self, factor: ArrayLike) -> Self:
-        return with_values(self, self.values * _scalar(factor))
+        return self._mapped(lambda x: x * _scalar(factor))
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: ArrayLike) -> Self:
-        return with_values(self, self.values / _scalar(divisor))
+        return self._mapped(lambda x: x / _scalar(divisor))
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("A RowSparse is not an array. Call .to_dense(), or use .ids and .values.")
 
     def __repr__(self) -> str:
-        ids = self.ids if _are_opaque(self._opaque_ids) else self._opaque_ids
+        ids = self.ids if are_hidden(self._opaque_ids) else self._opaque_ids
         return f"RowSparse(ids={ids!r}, values={self.values!r}, num_rows={self.num_rows})"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, int]:
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         key = jax.tree_util.GetAttrKey
         return ((key("ids"), self._opaque_ids), (key("values"), self.values)), self.num_rows
 
     @classmethod
-    def tree_unflatten(cls, num_rows: int, leaves: Any) -> Self:
+    def tree_unflatten(cls, num_rows: Any, leaves: Any) -> Self:
         self = object.__new__(cls)
         (self._opaque_ids, self.values), self.num_rows = leaves, num_rows
         return self
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _Factored(RowSparse):
+    """The gradient of bags: a row for each bag, and for each id its bag and its weight.
+
+    Those two are hidden as the ids are, so code that scales every float leaf scales it once. All
+    leaves have a leading axis, so that joining two along it keeps their bags apart.
+    """
+
+    def __init__(self, terms: Terms) -> None:
+        assert terms.ids is not None and terms.sources is not None
+        self.num_rows, self._is_weighted = terms.num_rows, terms.weights is not None
+        self._set_ids(terms.ids[None])
+        bits = None if terms.weights is None else _weight_bits(terms.weights)[None]
+        self._shares, self._pooled = hidden(terms.sources[None], bits), terms.values[None]
+
+    def _terms(self) -> Terms:
+        (ids, lost), (sources, bits) = self._ids_and_faults(), revealed(self._shares)
+        weights = lax.bitcast_convert_type(bits, jnp.float32) if self._is_weighted else None
+        pooled = self._pooled if lost is None else _nan_where(lost.any(), self._pooled)
+        return Terms(ids, pooled, self.num_rows, sources, weights)
+
+    def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> Self:
+        new = copy.copy(self)
+        new._pooled = linear(self._pooled)
+        return new
+
+    @property
+    def ids(self) -> jax.Array:
+        return lax.collapse(super().ids, -2)
+
+    @property
+    def values(self) -> jax.Array:  # type: ignore[override]
+        terms = terms_of(self)
+        assert terms.ids is not None
+        listed = jnp.expand_dims(terms.ids < self.num_rows, range(1, terms.values.ndim))
+        values = jnp.where(listed, terms.unfactored().values, 0)
+        return values.reshape(*self.ids.shape, *self.shape[1:])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.num_rows, *self._pooled.shape[self._opaque_ids.ndim :])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._pooled.dtype
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        leaves = {"ids": self._opaque_ids, "bags": self._shares, "pooled": self._pooled}
+        keyed = [(jax.tree_util.GetAttrKey(name), x) for name, x in leaves.items()]
+        return keyed, (self.num_rows, self._is_weighted)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Any) -> Self:
+        self = object.__new__(cls)
+        self._opaque_ids, self._shares, self._pooled = leaves
+        self.num_rows, self._is_weighted = static
+        return self
+
+
+@jax.custom_jvp
+def _weight_bits(weights: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(weights, jnp.uint32)
+
+
+@_weight_bits.defjvp
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "The row-sparse gradient of an embedding_bag cannot itself be differentiated by the bag's "
+        "weights. For that second derivative, pool by hand: "
+        "(table[ids] * weights[..., None]).sum(-2)."
+    )
 
 
 def is_sparse(node: object) -> bool:
     return isinstance(node, RowSparse)
 
 
-def with_values(sparse: Sparse, values: jax.Array) -> Sparse:
-    return sparse.tree_unflatten(sparse.num_rows, (sparse._opaque_ids, values))
+def mapped(sparse: RowSparse, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
+    """The same rows, with a function such as a scaling or a cast applied to their values."""
+    return sparse._mapped(linear)
 
 
-def flat(sparse: RowSparse) -> tuple[jax.Array, jax.Array]:
-    """A vector of ids in which all padding is `num_rows`, and the values with one row for each."""
-    # Any shard of a batch may name any row, so this is where explicitly sharded ones meet.
-    ids, values, lost = map(replicated, (sparse.ids, sparse.values, _overwritten(sparse)))
-    values = jnp.reshape(values, (ids.size, *sparse.shape[1:]))
-    lost = jnp.expand_dims(lost.ravel(), range(1, values.ndim))
-    values = _nan_where(lost, values)
-    return jnp.where(ids < 0, sparse.num_rows, ids).ravel(), values
+def terms_of(sparse: RowSparse) -> Terms:
+    """Its terms, in which all padding is `num_rows`."""
+    terms = flattened(sparse._terms())
+    assert terms.ids is not None
+    ids = lax.select(terms.ids < 0, lax.full_like(terms.ids, terms.num_rows), terms.ids)
+    return dataclasses.replace(terms, ids=ids)
+
+
+def from_terms(terms: Terms) -> RowSparse:
+    """Their ids must lie between -1 and `num_rows`."""
+    if terms.sources is not None:
+        return _Factored(terms)
+    assert terms.ids is not None
+    sparse = RowSparse.tree_unflatten(terms.num_rows, (None, terms.values))
+    sparse._set_ids(terms.ids)
+    return sparse
 
 
 def merged(sparse: RowSparse, backend: str = "xla") -> tuple[jax.Array, jax.Array]:
-    """The ids and values of `sparse.merge()`."""
-    return row_ops.merge(*flat(sparse), sparse.num_rows, backend)
-
-
-def nonzero_part(leaf: Any, backend: str) -> jax.Array:
-    """An array with the nonzero elements of a dense or sparse leaf, for norms and checks."""
-    if has_no_gradient(leaf):
-        return jnp.zeros(0, jnp.float32)
-    return merged(leaf, backend)[1] if is_sparse(leaf) else jnp.asarray(leaf)
-
-
-def padded(sparse: Sparse, size: int) -> Sparse:
-    """The same array with exactly `size` ids."""
-    ids, values = flat(sparse)
-    extra = [(0, size - len(ids))]
-    ids = jnp.pad(ids, extra, constant_values=sparse.num_rows)
-    return type(sparse)(ids, jnp.pad(values, extra + [(0, 0)] * (values.ndim - 1)), sparse.num_rows)
-
-
-def _are_opaque(ids: Any) -> bool:
-    return isinstance(ids, jax.Array) and jnp.issubdtype(ids.dtype, jax.dtypes.prng_key)
-
-
-def _overwritten(sparse: RowSparse) -> jax.Array:
-    """The second word of an id is 0, unless something like ones_like has filled it."""
-    return jax.random.key_data(sparse._opaque_ids)[..., 1] != 0
+    """The ids and values of `sparse.merge()`, but never more of them than the table has rows."""
+    return row_ops.merge(terms_of(sparse), backend)
 
 
 def _nan_where(fault: jax.Array, values: jax.Array) -> jax.Array:
@@ -221,24 +308,6 @@ def _nan_where(fault: jax.Array, values: jax.Array) -> jax.Array:
 
 def _is_known_true(flag: jax.Array) -> bool:
     return not isinstance(flag, jax.core.Tracer) and bool(flag)
-
-
-def _checked_ids(ids: Any, num_rows: int) -> jax.Array:
-    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids))
-    # Known ids are checked in NumPy, where 64 bits have not yet been cut to 32.
-    ids = jnp.asarray(ids) if traced else np.asarray(ids)
-    if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"ids must be integers, got {ids.dtype}. Cast them with .astype(int).")
-    if traced:
-        narrow = ids.astype(jnp.int32)
-        exact = (narrow.astype(ids.dtype) == ids) & ((narrow < 0) == (ids < 0))
-        return jnp.where(exact & (narrow >= -1) & (narrow < num_rows), narrow, num_rows)
-    if (outside := ids[(ids < -1) | (ids > num_rows)]).size:
-        raise ValueError(
-            f"ids holds {outside[0]}, which is outside a table of {num_rows} rows. Ids are never "
-            f"wrapped: use 0 to {num_rows - 1}, and -1 for padding."
-        )
-    return jnp.asarray(ids.astype(np.int32))
 
 
 def _scalar(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Row-sparse gradients of an unchanged loss."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +12,13 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.masks import check_mask, per_leaf, resolve_mask
-from jaxopt_kernels._src.base.types import Mask, Params
+from jaxopt_kernels._src.base.types import Mask, Params, PyTree
 from jaxopt_kernels._src.engine.trees import float_leaf
-from jaxopt_kernels._src.rows.row_sparse import RowSparse
-from jaxopt_kernels._src.sparse_grad.interpreter import Dense, Interpreter, Sum
+from jaxopt_kernels._src.rows.row_sparse import from_terms, is_sparse
+from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.sparse_grad import ordering
+from jaxopt_kernels._src.sparse_grad.accounts import Dense, Sum
+from jaxopt_kernels._src.sparse_grad.interpreter import Interpreter
 
 _SPLIT_THE_MODEL = (
     "Pass only the parameters as the first argument, and return new state through has_aux. Split a "
@@ -27,9 +31,9 @@ def sparse_value_and_grad(
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `jax.value_and_grad`, but each marked table's gradient is a `RowSparse`.
 
-    `fun` may use a marked table only by looking up rows: indexing, slicing, `jnp.take`, or a
-    library's embedding layer. Any other use that has a gradient raises, and names its line.
-    `fun` is traced, as under `jax.jit`.
+    `fun` may use a marked table only by looking up rows: indexing, slicing, `jnp.take`, a
+    library's embedding layer, or `embedding_bag`. Any other use that has a gradient raises, and
+    names its line. `fun` is traced, as under `jax.jit`.
 
     Args:
         fun: A function of the params, and of any further arguments, that returns a scalar.
@@ -37,7 +41,11 @@ def sparse_value_and_grad(
             returns one.
         has_aux: Whether `fun` returns a pair of the scalar and something else.
         padding_id: A row that gets no gradient and never counts as touched: one int for all
-            tables, or a pytree prefix of the params that holds ints and None.
+            tables, or a pytree prefix of the params that holds ints and None. -1 stands for the ids
+            that are -1, which JAX reads as the last row; that row still trains under its own id.
+
+    Returns:
+        A function of the arguments of `fun` that returns its result and the gradients.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> loss = lambda table, ids: table[ids].sum()
@@ -50,41 +58,135 @@ def sparse_value_and_grad(
     @functools.wraps(fun)
     def value_and_grad(params: Params, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         keyed, structure = jax.tree.flatten_with_path(params)
-        for path, leaf in keyed:
-            float_leaf("params", path, leaf, _SPLIT_THE_MODEL)
+        _check_floats(params)
         tables = _tables(params, sparse_mask, padding_id)
         loss = functools.partial(_call_without_mutation, fun, args, kwargs)
         dense, shapes = jax.make_jaxpr(
             jax.value_and_grad(loss, has_aux=has_aux), return_shape=True
         )(params)
 
-        def sparse(*leaves: Any) -> tuple[Any, Any]:
-            interpreter = Interpreter({jnp.shape(leaves[i]) for i in tables})
-            results, accounts = interpreter.run(dense, leaves, [Dense()] * len(leaves))
-            first = len(results) - len(leaves)
-            grads = results[first:]
-            for i, padding in tables.items():
-                account = accounts[first + i]
-                if isinstance(account, Dense) and len(leaves[i]) == 1:
-                    # Look-ups of a single row are traced as broadcasts.
-                    account = Sum((RowSparse(np.arange(1), grads[i], 1),))
-                if isinstance(account, Dense):
-                    raise ValueError(_dense_use(keystr(keyed[i][0]), account))
-                grads[i] = _without_row(account.gathered(leaves[i]), padding)
-            value = jax.tree.unflatten(jax.tree.structure(shapes[0]), results[:first])
-            return value, jax.tree.unflatten(structure, grads)
-
-        return _run_live_part(sparse, [leaf for _, leaf in keyed])
+        leaves = [leaf for _, leaf in keyed]
+        names = {i: keystr(keyed[i][0]) for i in tables}
+        sparse = functools.partial(_sparse_results, dense, names, tables)
+        results, grads = _run_live_part(sparse, leaves)
+        grads = [from_terms(x) if isinstance(x, Terms) else x for x in grads]
+        value = jax.tree.unflatten(jax.tree.structure(shapes[0]), results)
+        return value, jax.tree.unflatten(structure, grads)
 
     return value_and_grad
 
 
-def _run_live_part(function: Callable[..., Any], args: list[Any]) -> Any:
-    """Calls the function without its dead code, so that no dense gradient exists even eagerly."""
+def touched_rows(
+    fun: Callable[..., Any], sparse_mask: Mask, *, padding_id: Any = None
+) -> Callable[..., PyTree]:
+    """Finds the rows that `sparse_value_and_grad` would list, without computing the loss.
+
+    Pass its result to `catch_up`. A row that gets no gradient, because it is read only under
+    `stop_gradient` or only for an auxiliary result, is not among them.
+
+    Args:
+        fun: The loss. If it returns a pair, as with `has_aux`, the first is taken.
+        sparse_mask: As in `sparse_value_and_grad`.
+        padding_id: As in `sparse_value_and_grad`.
+
+    Returns:
+        A function of the arguments of `fun`. It returns a pytree like the params, with a vector of
+        ids at each table and None elsewhere. Ids may repeat, and -1 is padding.
+
+    >>> import jax.numpy as jnp, jaxopt_kernels as jk
+    >>> params = {"table": jnp.ones((1000, 2)), "head": jnp.ones(2)}
+    >>> loss = lambda params, ids: (params["table"][ids] @ params["head"]).sum()
+    >>> jk.touched_rows(loss, {"table": True, "head": False})(params, jnp.array([7, 3]))
+    {'head': None, 'table': Array([7, 3], dtype=int32)}
+    """
+
+    def loss(*args: Any, **kwargs: Any) -> Any:
+        result = fun(*args, **kwargs)
+        return result[0] if isinstance(result, tuple | list) else result
+
+    gradient = sparse_value_and_grad(loss, sparse_mask, padding_id=padding_id)
+
+    def ids_of(grad: PyTree) -> jax.Array | None:
+        return jnp.where(grad.ids < grad.num_rows, grad.ids, -1) if is_sparse(grad) else None
+
+    @functools.wraps(fun)
+    def rows(params: Params, *args: Any, **kwargs: Any) -> PyTree:
+        _check_floats(params)
+        leaves, structure = jax.tree.flatten(params)
+
+        def listed(*leaves: Any) -> PyTree:
+            _, grads = gradient(structure.unflatten(leaves), *args, **kwargs)
+            return jax.tree.map(ids_of, grads, is_leaf=is_sparse)
+
+        return _evaluate(*_live_part(listed, leaves), leaves)
+
+    return rows
+
+
+def _check_floats(params: Params) -> None:
+    for path, leaf in jax.tree.leaves_with_path(params):
+        float_leaf("params", path, leaf, _SPLIT_THE_MODEL)
+
+
+def _sparse_results(
+    dense: Any, names: dict[int, str], paddings: dict[int, int | None], *leaves: Any
+) -> tuple[list[jax.Array], list[jax.Array | Terms]]:
+    """The results of the loss, and the gradients with each table's as its terms."""
+
+    def run(wraps: bool) -> tuple[list[Any], list[Any]]:
+        interpreter = Interpreter(frozenset(jnp.shape(leaves[i]) for i in names), wraps)
+        results, accounts = interpreter.run(dense, leaves, [Dense()] * len(leaves))
+        first = len(results) - len(leaves)
+        grads = results[first:]
+        for i, name in names.items():
+            account = accounts[first + i]
+            if not isinstance(account, Sum) and len(leaves[i]) == 1:
+                # Look-ups of a single row are traced as broadcasts.
+                account = Sum((Terms(jnp.zeros(1, jnp.int32), grads[i], 1),))
+            if not isinstance(account, Sum):
+                raise ValueError(
+                    _dense_use(name, account if isinstance(account, Dense) else Dense())
+                )
+            grads[i] = account.gathered(leaves[i])
+        return results[:first], grads
+
+    results, grads = run(wraps=True)
+    unwrapped = run(wraps=False)[1] if -1 in paddings.values() else []
+    for i, row in paddings.items():
+        ids = grads[i].ids
+        if row == -1:
+            ids = jnp.where((ids == len(leaves[i]) - 1) & (ids != unwrapped[i].ids), -1, ids)
+        elif row is not None:
+            ids = jnp.where(ids == row, -1, ids)
+        grads[i] = _with_ids(grads[i], ids)
+    return results, grads
+
+
+def _live_part(function: Callable[..., Any], args: list[Any]) -> tuple[Any, list[Any], Any]:
+    """The function without its dead code, so that no dense gradient exists even eagerly."""
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     live, _ = dce_jaxpr(program.jaxpr, [True] * len(program.out_avals), instantiate=True)
-    results = jax.core.eval_jaxpr(live, program.consts, *args)
-    return jax.tree.unflatten(jax.tree.structure(shapes), map(jnp.asarray, results))
+    return live, program.consts, jax.tree.structure(shapes)
+
+
+def _evaluate(jaxpr: Any, consts: list[Any], structure: Any, args: list[Any]) -> Any:
+    return structure.unflatten(map(jnp.asarray, jax.core.eval_jaxpr(jaxpr, consts, *args)))
+
+
+def _run_live_part(function: Callable[..., Any], args: list[Any]) -> Any:
+    """Calls `_sparse_results`, and orders each table's gradient after the look-ups in it."""
+    jaxpr, consts, structure = _live_part(function, args)
+    results, grads = _evaluate(jaxpr, consts, structure, args)
+    arrays = jax.tree.leaves((results, grads))
+    if not any(isinstance(x, jax.core.Tracer) for x in arrays):
+        return results, grads
+    _, places = structure.unflatten(range(len(arrays)))
+    own = {i: x.values for i, x in enumerate(places) if isinstance(x, Terms)}
+    never = functools.cache(lambda place: ordering.never(arrays[place]))
+    for i, late in ordering.late_results(jaxpr, own).items():
+        values = ordering.after(list(map(never, late)), grads[i].values)
+        grads[i] = dataclasses.replace(grads[i], values=values)
+    return results, grads
 
 
 def _tables(params: Params, sparse_mask: Mask, padding_id: Any) -> dict[int, int | None]:
@@ -108,12 +210,12 @@ def _tables(params: Params, sparse_mask: Mask, padding_id: Any) -> dict[int, int
                 "Make the mask False there."
             )
         row = tables[i] = paddings[i]
-        if row is not None and not (isinstance(row, int | np.integer) and 0 <= row < len(leaf)):
+        if row is not None and not (isinstance(row, int | np.integer) and -1 <= row < len(leaf)):
             raise ValueError(
                 f"padding_id for params{keystr(path)} must be one of its rows, an int from 0 to "
-                f"{len(leaf) - 1}, or None; got {row!r}."
+                f"{len(leaf) - 1}, or -1, or None; got {row!r}."
             )
-        if row is not None and jax.typeof(leaf).manual_axis_type.varying:
+        if row not in (None, -1) and jax.typeof(leaf).manual_axis_type.varying:
             raise ValueError(
                 f"params{keystr(path)} differs between the shards of a shard_map, where padding_id "
                 "would drop that row of every shard. Leave it out, and look padding up as an id "
@@ -122,11 +224,12 @@ def _tables(params: Params, sparse_mask: Mask, padding_id: Any) -> dict[int, int
     return tables
 
 
-def _without_row(grad: RowSparse, row: int | None) -> RowSparse:
+def _with_ids(terms: Terms, ids: jax.Array) -> Terms:
     """Padding gets zeros too: optax's finite checks look at every value."""
-    ids = grad.ids if row is None else jnp.where(grad.ids == row, -1, grad.ids)
-    listed = jnp.expand_dims((ids >= 0) & (ids < grad.num_rows), range(1, grad.values.ndim))
-    return RowSparse(ids, jnp.where(listed, grad.values, 0), grad.num_rows)
+    if terms.sources is not None:
+        return dataclasses.replace(terms, ids=ids)
+    listed = jnp.expand_dims((ids >= 0) & (ids < terms.num_rows), range(1, terms.values.ndim))
+    return Terms(ids, jnp.where(listed, terms.values, 0), terms.num_rows)
 
 
 def _call_without_mutation(fun: Callable[..., Any], args: Any, kwargs: Any, params: Params) -> Any:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_kernels._src.rows.row_sparse import RowSparse
+from jaxopt_kernels._src.rows.terms import Terms, flattened
 
 # A look-up of part of a row costs the whole row. Beyond this factor and the table's own size, the
 # dense gradient is the better one.
@@ -20,7 +20,7 @@ _MAX_WASTE = 16
 
 def scattered_rows(
     shape: tuple[int, ...], indices: jax.Array, updates: jax.Array, params: dict[str, Any]
-) -> RowSparse | None:
+) -> Terms | None:
     numbers, mode = params["dimension_numbers"], params["mode"]
     if 0 not in numbers.scatter_dims_to_operand_dims:
         return None
@@ -29,16 +29,16 @@ def scattered_rows(
         1 if 0 in numbers.inserted_window_dims else updates.shape[numbers.update_window_dims[0]]
     )
     starts = indices[..., column]
+    if mode == lax.GatherScatterMode.CLIP:
+        starts = _clamped(starts, shape[0] - height)
     if starts.dtype.itemsize < 4:
         starts = starts.astype(jnp.int32)
-    if mode == lax.GatherScatterMode.CLIP:
-        starts = starts.clip(0, shape[0] - height)
     inside = (starts >= 0) & (starts <= shape[0] - height)
     starts = starts.astype(jnp.int32)
 
     whole_rows = lax.ScatterDimensionNumbers(tuple(range(starts.ndim, updates.ndim)), (0,), (0,))
     if numbers == whole_rows and updates.shape[starts.ndim :] == shape[1:]:
-        return RowSparse(jnp.where(inside, starts, -1), updates, shape[0])
+        return _terms(jnp.where(inside, starts, -1), updates, shape[0])
     # The same scatter, into a block where each index has rows of its own.
     count = math.prod(starts.shape)
     mostly_zeros = count * height * math.prod(shape[1:]) > _MAX_WASTE * updates.size
@@ -53,27 +53,49 @@ def scattered_rows(
         mode=mode,
     )
     ids = starts.reshape(count, 1) + lax.iota(jnp.int32, height)[None]
-    return RowSparse(jnp.where(inside.reshape(count, 1), ids, -1).ravel(), block, shape[0])
+    return _terms(jnp.where(inside.reshape(count, 1), ids, -1).ravel(), block, shape[0])
 
 
-def padded_rows(shape: tuple[int, ...], values: jax.Array, config: Any) -> RowSparse | None:
+def without_stack(params: dict[str, Any]) -> dict[str, Any] | None:
+    """For a scatter into a stack of tables, that into their sum. `vmap` makes the first."""
+    numbers = params["dimension_numbers"]
+    depth = len(numbers.operand_batching_dims)
+    if sorted(numbers.operand_batching_dims) != list(range(depth)):
+        return None
+    unstacked = lax.ScatterDimensionNumbers(
+        numbers.update_window_dims,
+        tuple(d - depth for d in numbers.inserted_window_dims),
+        tuple(d - depth for d in numbers.scatter_dims_to_operand_dims),
+    )
+    return params | {"dimension_numbers": unstacked}
+
+
+def padded_rows(shape: tuple[int, ...], values: jax.Array, config: Any) -> Terms | None:
     (low, high, between), *others = config
     if len(values) >= shape[0] > 1 or min(low, high) < 0:
         return None
     ids = int(low) + (int(between) + 1) * lax.iota(jnp.int32, len(values))
-    return RowSparse(
-        ids, lax.pad(values, jnp.zeros((), values.dtype), [(0, 0, 0), *others]), shape[0]
-    )
+    return _terms(ids, lax.pad(values, jnp.zeros((), values.dtype), [(0, 0, 0), *others]), shape[0])
 
 
-def updated_rows(shape: tuple[int, ...], values: jax.Array, starts: list[Any]) -> RowSparse | None:
+def updated_rows(shape: tuple[int, ...], values: jax.Array, starts: list[Any]) -> Terms | None:
     if len(values) >= shape[0] > 1:
         return None
-    first = jnp.clip(jnp.asarray(starts[0]).astype(jnp.int32), 0, shape[0] - len(values))
+    first = _clamped(jnp.asarray(starts[0]), shape[0] - len(values))
     block = lax.dynamic_update_slice(
         jnp.zeros((len(values), *shape[1:]), values.dtype),
         values,
         starts,  # Clamped to 0 on axis 0.
         allow_negative_indices=False,
     )
-    return RowSparse(first + lax.iota(jnp.int32, len(values)), block, shape[0])
+    return _terms(first + lax.iota(jnp.int32, len(values)), block, shape[0])
+
+
+def _clamped(starts: jax.Array, last: int) -> jax.Array:
+    """Clamped before they are cut to int32, in which a huge one would be negative."""
+    wide = starts if starts.dtype.itemsize >= 4 else starts.astype(jnp.int32)
+    return wide.clip(0, last).astype(jnp.int32)
+
+
+def _terms(ids: jax.Array, values: jax.Array, num_rows: int) -> Terms:
+    return flattened(Terms(ids, values, num_rows))

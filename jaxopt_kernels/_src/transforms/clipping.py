@@ -14,7 +14,7 @@ from jaxopt_kernels._src.base.types import AxisName, Grads, Params, Path, PyTree
 from jaxopt_kernels._src.engine import gradients, norms
 from jaxopt_kernels._src.engine.transformation import Transformation
 from jaxopt_kernels._src.engine.trees import float_leaf
-from jaxopt_kernels._src.rows.row_sparse import is_sparse, with_values
+from jaxopt_kernels._src.rows.row_sparse import is_sparse, mapped
 
 
 @jax.named_scope("global_norm")
@@ -36,7 +36,7 @@ def global_norm(tree: PyTree, *, axis_name: AxisName = None, backend: str = "aut
     500.0
     """
     dispatch.check_backend(backend)
-    return norms.norm_of(norms.nonzero_parts(tree, backend), axis_name, backend).times(1.0)
+    return norms.norm_of(norms.nonzero_parts(tree), axis_name, backend).times(1.0)
 
 
 def clip_by_global_norm(
@@ -77,12 +77,12 @@ def clip_by_global_norm(
         for path, grad in keyed:
             if path in tables:
                 gradients.check_split(axis_name, path, tables[path], grad)
-        norm = norms.norm_of(norms.nonzero_parts(grads, backend), axis_name, backend)
+        norm = norms.norm_of(norms.nonzero_parts(grads), axis_name, backend)
         clip = norms.clip_to(limit, norm)
 
         def scale(g: PyTree) -> PyTree:
             if is_sparse(g):
-                return with_values(g, scale(g.values))
+                return mapped(g, scale)
             return g if has_no_gradient(g) else clip.scale(g).astype(g.dtype)
 
         pairs = [(scale(g), g) for _, g in keyed]

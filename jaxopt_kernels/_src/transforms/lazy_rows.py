@@ -5,26 +5,44 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype
-from jaxopt_kernels._src.base.types import Grads, Params, State
+from jaxopt_kernels._src.base.types import Grads, Mask, Params, State
+from jaxopt_kernels._src.engine.optimizer import Lag, Optimizer
 from jaxopt_kernels._src.engine.skipping import should_skip
 from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
 from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged
-from jaxopt_kernels._src.transforms.state_layout import check_supported, owners_of_state
+from jaxopt_kernels._src.transforms.caught_up_rows import catching_up
+from jaxopt_kernels._src.transforms.state_layout import (
+    check_supported,
+    owners_of_state,
+    split_like_params,
+)
 
 
-def lazy_rows(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Makes `tx` step only the rows that a `RowSparse` gradient lists. The others keep their bits.
+def lazy_rows(
+    tx: optax.GradientTransformation, *, catch_up: Mask = None
+) -> optax.GradientTransformationExtraArgs:
+    """Makes a step on a `RowSparse` gradient cost the rows that it lists, and not the table.
 
-    The listed rows of the params and of the state are gathered into small dense blocks, `tx` runs
-    on those and on the dense leaves, and the rows are written back. The state is `tx`'s own, and
-    the update of a table is a `RowSparse`. `skip_update` works for every `tx`.
+    With `catch_up`, the result is the dense optimizer's: a row takes the steps that it has missed
+    when it is next needed. Without it, rows that are not listed keep their bits, which is another
+    optimizer and needs its own tuning.
 
-    The blocks end in rows of zeros, so `tx` must work by element, by row or by sums, as this
-    library's optimizers, Adam, Adagrad and global-norm clipping do. One that takes means, looks at
-    a leaf's size, or sums after making zero rows nonzero gives wrong numbers. That cannot be
-    detected.
+    This library's optimizers step the rows where they lie. For any other `tx`, the listed rows of
+    the params and of the state are gathered into small dense blocks, `tx` runs on those and on the
+    dense leaves, and the rows are written back. The blocks end in rows of zeros, so `tx` must work
+    by element, by row or by sums, as Adam, Adagrad and global-norm clipping do. One that takes
+    means, looks at a leaf's size, or sums after making zero rows nonzero gives wrong numbers. That
+    cannot be detected. The update of a table is a `RowSparse`. `skip_update` works for every `tx`.
+
+    Args:
+        tx: Any optax transformation or, with `catch_up`, one of this library's optimizers.
+        catch_up: The tables that catch up: a pytree (or prefix) of booleans, or a function of the
+            params that returns one. See the function `catch_up`.
+
+    Returns:
+        A transformation whose state is `tx`'s own or, with `catch_up`, a `CatchUpState` around it.
 
     >>> import jax.numpy as jnp, optax, jaxopt_kernels as jk
     >>> tx, table = jk.lazy_rows(optax.sgd(0.5, momentum=0.9)), jnp.zeros(3)
@@ -34,7 +52,8 @@ def lazy_rows(tx: optax.GradientTransformation) -> optax.GradientTransformationE
     >>> table.tolist()
     [-0.5, -0.5, 0.0]
     """
-    return LazyRows(tx).transformation()
+    lazy = LazyRows(tx)
+    return (lazy if catch_up is None else catching_up(lazy.inner, catch_up)).transformation()
 
 
 class LazyRows(Wrapper):
@@ -43,10 +62,15 @@ class LazyRows(Wrapper):
     def init(self, params: Params) -> State:
         state = self.inner.init(params)
         check_supported(state)
-        return state
+        return (
+            state if isinstance(self.inner.update, Optimizer) else split_like_params(state, params)
+        )
 
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_params(grads, params)
+        if isinstance(optimizer := self.inner.update, Optimizer):
+            lag = Lag([None] * len(jax.tree.leaves(params)), None)
+            return optimizer.advance(grads, state, params, call, lag)[:2]
         tree, backend = ParamTree(params, allow_frozen=True), self.backend
         block_grads, blocks, ids = tree.grads(grads), list(tree.leaves), {}
         for i, grad in enumerate(block_grads):

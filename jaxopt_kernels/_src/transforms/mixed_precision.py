@@ -15,7 +15,7 @@ from jaxopt_kernels._src.engine import rounding, skipping, storage
 from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper, apply_updates
 from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows import operations as rows
-from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged, with_values
+from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, mapped, merged
 
 
 class MixedPrecisionState(NamedTuple):
@@ -104,7 +104,11 @@ class MixedPrecision(Wrapper):
         for path, param, master, change in zip(
             tree.paths, tree.leaves, masters, changes, strict=True
         ):
-            noise = None if key is None else rounding.Noise(key, rounding.path_hash(path), ())
+            noise = (
+                None
+                if key is None
+                else rounding.Noise(key, rounding.path_hash(path), (), param.shape)
+            )
             moves.append(self._move(param, master, change, noise, skip, call.apply))
         master = None if state.master is None else unflatten(move.master for move in moves)
         return unflatten(move.result for move in moves), MixedPrecisionState(
@@ -135,7 +139,7 @@ class MixedPrecision(Wrapper):
             rows.take(param, ids, self.backend),
             listed_master,
             sums,
-            noise=noise,
+            noise=noise and noise._replace(ids=ids),
             skip=skip,
             apply=apply,
         )
@@ -158,7 +162,7 @@ def _weights(param: jax.Array, master: jax.Array | None) -> jax.Array:
 
 def _widened(grad: PyTree) -> PyTree:
     if is_sparse(grad):
-        return with_values(grad, _widened(grad.values))
+        return mapped(grad, _widened)
     dtype = getattr(grad, "dtype", None)
     return (
         jnp.asarray(grad, jnp.float32)

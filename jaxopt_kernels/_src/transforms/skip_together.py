@@ -64,7 +64,7 @@ class SkipTogether(Wrapper):
         self.require_state(state, SkipTogetherState)
         nonfinite = None
         if self.skip_nonfinite:
-            nonfinite = norms.any_nonfinite(norms.nonzero_parts(grads, self.backend), self.backend)
+            nonfinite = norms.any_nonfinite(norms.nonzero_parts(grads), self.backend)
         skip = skipping.should_skip(call.skip_update, nonfinite, self.axis_name)
         result, inner_state = self.run_inner(grads, state.inner_state, params, call, skip)
         return result, state._replace(

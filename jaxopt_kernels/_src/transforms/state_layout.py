@@ -5,16 +5,18 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.base.types import Path, State
-from jaxopt_kernels._src.engine.trees import ParamTree
+from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
+from jaxopt_kernels._src.engine import state as states
+from jaxopt_kernels._src.engine.trees import ArrayType, ParamTree
 
 _KEEP_DENSE = "Use optax.partition to give the tables another optimizer, and wrap only that one."
 _FACTORED = f"factored state, which mixes the rows of a table. {_KEEP_DENSE}"
+_ACCUMULATES = (
+    "it would apply only the rows of the last micro-batch. "
+    "Add the micro-batches' RowSparse gradients instead, and take one step."
+)
 _REFUSED = {
-    optax.MultiStepsState: (
-        "optax.MultiSteps: it would apply only the rows of the last micro-batch. "
-        "Add the micro-batches' RowSparse gradients instead, and take one step."
-    ),
+    optax.MultiStepsState: f"optax.MultiSteps: {_ACCUMULATES}",
     optax.FactoredState: _FACTORED,
     optax.ScaleBySM3State: _FACTORED,
 }
@@ -24,6 +26,23 @@ def check_supported(state: State) -> None:
     for node in jax.tree.leaves(state, is_leaf=lambda node: type(node) in _REFUSED):
         if type(node) in _REFUSED:
             raise ValueError(f"lazy_rows cannot wrap {_REFUSED[type(node)]}")
+
+
+def split_like_params(state: State, params: Params) -> State:
+    """Under `jit`, optax's zeros would come out whole on one device."""
+    traced = {path: x for path, x in jax.tree.leaves_with_path(params) if _is_traced_float(x)}
+
+    def tied(path: Path, x: PyTree) -> PyTree:
+        param = next((traced[path[k:]] for k in range(len(path) + 1) if path[k:] in traced), None)
+        if param is None or not _is_traced_float(x) or x.shape[:1] != param.shape[:1]:
+            return x
+        return states.full(param, ArrayType(x.shape, x.dtype), x)
+
+    return jax.tree.map_with_path(tied, state)
+
+
+def _is_traced_float(x: object) -> bool:
+    return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating) and x.ndim > 0
 
 
 def owners_of_state(
@@ -61,8 +80,18 @@ def owners_of_state(
             "lazy_rows cannot wrap a transformation whose masks or labels depend on a table's "
             "length. Choose them by path instead."
         )
+    before, after = (
+        [x for x in jax.tree.leaves(tree, _accumulates) if _accumulates(x)]
+        for tree in (expected, grown)
+    )
+    if _shapes(before) != _shapes(after):
+        raise ValueError(f"lazy_rows cannot wrap optax.apply_every on a table: {_ACCUMULATES}")
     keyed = zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(grown), strict=True)
     return [owner(path, before, after) for (path, before), after in keyed]
+
+
+def _accumulates(node: State) -> bool:
+    return isinstance(node, optax.ApplyEvery)
 
 
 def _shapes(tree: State) -> dict[str, tuple[int, ...]]:

@@ -80,6 +80,16 @@ void ForEachLane(int64_t size, const Element& element) {
   ForEachLane<kLanes>(size, element, [](int64_t) {});
 }
 
+// Adds the lanes in pairs, which takes a few vector operations.
+template <typename T>
+T FoldLanes(T* lanes) {
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
 inline double SumOfLanes(const double* lanes) {
   double sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];

@@ -1,75 +1,89 @@
-// Sums the rows that share an id. Returns ascending distinct ids with their sums, followed by zero
-// rows whose id is the option num_rows. Ids outside the table are padding.
-#include <algorithm>
-#include <array>
-#include <numeric>
-#include <vector>
+// Sums of the terms that share an id: the sums themselves, or only their norm.
+#include <cmath>
 
-#include "handler.h"
+#include "groups.h"
 
 namespace jk {
 namespace {
 
-struct Entry {
-  int32_t id;
-  int64_t position;
-};
-
-// A radix sort. It is stable, so each id's rows are summed in the order they came in.
-std::vector<Entry> SortedEntries(const int32_t* ids, int64_t count, int64_t num_rows) {
-  constexpr int kBits = 11, kDigits = 1 << kBits;
-  std::vector<Entry> entries;
-  entries.reserve(count);
-  for (int64_t i = 0; i < count; ++i) {
-    if (ids[i] >= 0 && ids[i] < num_rows) entries.push_back({ids[i], i});
-  }
-  std::vector<Entry> sorted(entries.size());
-  for (int shift = 0; shift < 31 && (num_rows >> shift) > 0; shift += kBits) {
-    auto digit = [shift](const Entry& entry) { return (entry.id >> shift) % kDigits; };
-    std::array<int64_t, kDigits + 1> next = {};
-    for (const Entry& entry : entries) ++next[digit(entry) + 1];
-    std::partial_sum(next.begin(), next.end(), next.begin());
-    for (const Entry& entry : entries) sorted[next[digit(entry)]++] = entry;
-    entries.swap(sorted);
-  }
-  return entries;
-}
-
+// Returns ascending distinct ids with their sums, followed by zero rows whose id is `num_rows`.
 template <typename T>
-void Merge(Call& call, const int32_t* ids, int64_t count) {
-  const int64_t num_rows = call.Option("num_rows"), row_size = call.NextRowSize();
-  call.Require(call.NextRows() == count, "values must hold one row for each id");
-  const int64_t size = call.NextSize();
-  const T* rows = call.Input<T>(size);
-  int32_t* distinct = call.Output<int32_t>(count);
-  T* sums = call.Output<T>(size);
+void Merge(Call& call, const Terms& terms) {
+  const int64_t size = std::min(terms.id_count, terms.num_rows), row_size = terms.row_size;
+  int32_t* distinct = call.Output<int32_t>(size);
+  T* sums = call.Output<T>(size * row_size);
   if (call.Mismatched()) return;
 
-  const std::vector<Entry> entries = SortedEntries(ids, count, num_rows);
-  std::vector<size_t> starts(count + 1, entries.size());
-  std::fill_n(distinct, count, num_rows);
-  for (size_t i = 0, row = 0; i < entries.size(); ++i) {
-    if (i > 0 && entries[i].id == entries[i - 1].id) continue;
-    distinct[row] = entries[i].id;
-    starts[row++] = i;
-  }
-  ForEachRow(call.pool, count, row_size, [&](int64_t row) {
-    T* __restrict sum = sums + row * row_size;
-    std::fill_n(sum, row_size, 0);
-    for (size_t i = starts[row]; i < starts[row + 1]; ++i) {
-      const T* __restrict term = rows + entries[i].position * row_size;
-      for (int64_t k = 0; k < row_size; ++k) sum[k] += term[k];
+  GroupedTables grouped(call, {&terms});
+  const Groups& groups = grouped.tables[0];
+  for (int64_t i = 0; i < size; ++i)
+    distinct[i] = i < groups.size() ? groups.Id(i) : terms.num_rows;
+  T* padding = sums + groups.size() * row_size;
+  AppendChunks(/*leaf=*/1, (size - groups.size()) * row_size, grouped.chunks);
+  call.Run(grouped.chunks.size(), grouped.work, [&](size_t task) {
+    const Chunk& chunk = grouped.chunks[task];
+    if (chunk.leaf) return void(std::fill_n(padding + chunk.begin, chunk.size, 0));
+    for (int64_t i = chunk.begin; i < chunk.begin + chunk.size; ++i) {
+      groups.Sum(i, sums + i * row_size);
     }
   });
 }
 
 void MergeRows(Call& call) {
-  const int64_t count = call.NextSize();
-  const int32_t* ids = call.Input<int32_t>(count);
-  call.NextDtype() == ffi::F64 ? Merge<double>(call, ids, count) : Merge<float>(call, ids, count);
+  const Terms terms(call, call.Option("terms"), call.Option("num_rows"));
+  terms.values.dtype == ffi::F64 ? Merge<double>(call, terms) : Merge<float>(call, terms);
+}
+
+template <typename T>
+double ScaledSquares(const Groups& groups, const Chunk& chunk, int64_t row_size, T scale) {
+  std::vector<T> row(row_size);
+  double totals[kLanes] = {};
+  for (int64_t i = chunk.begin; i < chunk.begin + chunk.size; ++i) {
+    groups.Sum(i, row.data());
+    T sums[kLanes] = {};
+    ForEachLane(row_size, [&, x = row.data(), scale](int64_t k, int lane) {
+      sums[lane] += (x[k] * scale) * (x[k] * scale);
+    });
+    ForEach(kLanes, [&](int64_t lane) { totals[lane] += sums[lane]; });
+  }
+  return SumOfLanes(totals);
+}
+
+// What jk_sum_squares gives for the merged rows of several tables, which are never written.
+template <typename T>
+void MergedSquaresIn(Call& call) {
+  const auto flags = call.Options("terms"), num_rows = call.Options("num_rows");
+  call.Require(flags.size() == num_rows.size(), "each table needs its number of rows");
+  std::vector<Terms> terms;
+  for (size_t i = 0; i < flags.size() && call.error().success(); ++i) {
+    terms.emplace_back(call, flags[i], num_rows[i]);
+  }
+  const T shrink = call.Number("shrink");
+  T* result = call.Output<T>(2);
+  if (call.Mismatched()) return;
+
+  std::vector<const Terms*> pointers;
+  for (const Terms& table : terms) pointers.push_back(&table);
+  const GroupedTables grouped(call, pointers);
+  std::vector<double> plain(grouped.chunks.size()), shrunk(plain.size());
+  grouped.ForEachChunk(call, [&](size_t i, const Chunk& chunk, const Groups& groups) {
+    for (const T scale : {T(1), shrink}) {
+      const double sum = ScaledSquares(groups, chunk, terms[chunk.leaf].row_size, scale);
+      if (scale == 1) plain[i] = sum;
+      shrunk[i] = scale == 1 ? sum * shrink * shrink : sum;
+      if (!std::isinf(sum)) break;
+    }
+  });
+  result[0] = std::accumulate(plain.begin(), plain.end(), 0.0);
+  result[1] = std::accumulate(shrunk.begin(), shrunk.end(), 0.0);
+}
+
+void MergedSquares(Call& call) {
+  call.IsDouble() ? MergedSquaresIn<double>(call) : MergedSquaresIn<float>(call);
 }
 
 }  // namespace
 }  // namespace jk
 
 JK_EXPORT(jk_merge_rows, jk::MergeRows);
+JK_EXPORT(jk_merged_squares, jk::MergedSquares);

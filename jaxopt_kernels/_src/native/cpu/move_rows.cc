@@ -1,14 +1,14 @@
 // Copies rows of any dtype out of a table, or into it. Ids outside the table are padding.
 #include <cstring>
 
-#include "handler.h"
+#include "groups.h"
 
 namespace jk {
 namespace {
 
 // Rows lie anywhere in the table, so each is a cache miss unless it is asked for this early.
 constexpr int64_t kPrefetchRows = 24;
-constexpr int64_t kPrefetchBytes = 512, kCacheLine = 64;
+constexpr int64_t kPrefetchBytes = 512;
 
 // The first two operands: a table, and the ids of some of its rows.
 struct ListedRows {

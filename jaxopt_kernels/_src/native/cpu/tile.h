@@ -118,9 +118,18 @@ class MeasuringRule {
   ~MeasuringRule() = default;
 };
 
-// Steps all leaves of a call. Defined in step.cc.
+// Runs a call of an optimizer's kernel.
 template <typename T>
 void StepLeaves(Call& call, int slot_count, const TileRule<T>& rule,
                 const MeasuringRule<T>* measuring = nullptr);
+
+// The kinds of call that go row by row. Each is defined in the file of its name.
+template <typename T>
+void StepRows(Call& call, const Step<T>& step, const TileRule<T>& rule,
+              const MeasuringRule<T>* measuring);
+template <typename T>
+void StepByRow(Call& call, const Step<T>& step);
+template <typename T>
+void CatchUp(Call& call, const Step<T>& step, int slot_count);
 
 }  // namespace jk

@@ -1,23 +1,27 @@
 // The operands of an optimizer's kernel. Their Python side is engine/natively.py.
 //
-// Operands: numbers, [noise key], [each leaf's lr_scale], [each leaf's two sums]; then for each
-// leaf
-//   its parameter, [master], slots, [ascending row ids], gradient, [run starts].
-// Results: each leaf's ratio or, in phase kMeasure, its two sums; then for each leaf
-//   [parameter, [master]], slots, [change], [ratio].
+// Operands: numbers, [noise key], [each leaf's lr_scale], [each leaf's two sums], [two counts of
+// steps, and each leaf's history]; then for each leaf
+//   its parameter, [master], slots, [its rows' steps], gradient, [run starts].
+// A gradient is dense; or ascending ids and their rows; or, in a call that goes by row, terms.
+// Results: each leaf's ratio, its two sums in phase kMeasure, or its products in phase kCatchUp;
+// then for each leaf
+//   [parameter, [master]], slots, [its rows' steps], [change], [ratio].
 #pragma once
 
 #include <vector>
 
+#include "../math/idling.h"
 #include "../math/rounding.h"
-#include "arguments.h"
+#include "terms.h"
 
 namespace jk {
 
 inline constexpr int kMaxSlots = 3;
+inline constexpr int kFactors = 1 + kAdamParts;  // The products are those of p and of each part.
 
 // A split leaf's sums must cross between shards, so its step is two calls.
-enum Phase : int64_t { kWhole, kMeasure, kFinish };
+enum Phase : int64_t { kWhole, kMeasure, kFinish, kCatchUp };
 
 enum LeafFlags : int64_t {
   kHasMaster = 1,
@@ -29,12 +33,18 @@ enum LeafFlags : int64_t {
   kHasRuns = 64,
   kWantsChange = 128,
   kWantsRatio = 256,
+  kByRow = 512,  // Its slots have one value for each row.
+  kHasTerms = 1024,
+  kTermFlagsUnit = 2048,  // The terms' own flags follow.
 };
 
 template <typename T>
 struct Leaf {
-  int64_t flags, row_size, id_count = 0, run_count = 0;
+  int64_t flags, rows, row_size, id_count = 0, run_count = 0;
   Floats param, grad, slots[kMaxSlots];
+  Terms terms;
+  int32_t* row_steps = nullptr;
+  int element_slots;
   T *master = nullptr, *change = nullptr, *ratio = nullptr;
   const int32_t* ids = nullptr;
   // A shard is equally long runs of the whole leaf. Noise follows the index in the whole.
@@ -43,8 +53,12 @@ struct Leaf {
   T lr_scale = 1;
   bool has_other_slots = false;  // Whether the slots are stored in a format other than T.
 
-  Leaf(Arguments& call, int64_t flags, int slot_count, bool apply)
-      : flags(flags), row_size(call.NextRowSize()), param(call.AnyFloats(call.NextSize())) {
+  Leaf(Arguments& call, int64_t flags, int slot_count, bool apply, bool catches_up)
+      : flags(flags),
+        rows(call.NextRows()),
+        row_size(call.NextRowSize()),
+        param(call.AnyFloats(call.NextSize())),
+        element_slots(Has(kByRow) ? 0 : slot_count) {
     const bool narrow = param.Is16Bit() && std::is_same_v<T, float>;
     call.Require(narrow || (param.dtype == kDtype<T> && !Has(kHasMaster)),
                  "a parameter has the wrong dtype");
@@ -55,12 +69,25 @@ struct Leaf {
       master = static_cast<T*>(array.data);
     }
     for (int k = 0; k < slot_count; ++k) {
-      call.Overwrite(slots[k] = call.AnyFloats(size()));
+      call.Overwrite(slots[k] = call.AnyFloats(Has(kByRow) ? rows : size()));
       call.Require(slots[k].dtype == slots[0].dtype, "a leaf's slots must have one dtype");
     }
     has_other_slots = slots[0].dtype != kDtype<T>;
-    if (Has(kIsSparse)) ids = call.Input<int32_t>(id_count = call.NextSize());
-    grad = Has(kIsSparse) ? call.Input(kDtype<T>, id_count * row_size) : call.AnyFloats(size());
+    if (catches_up) {
+      const Floats array = call.Input(ffi::S32, rows);
+      call.Overwrite(array);
+      row_steps = static_cast<int32_t*>(array.data);
+    }
+    if (Has(kHasTerms)) {
+      terms = Terms(call, flags / kTermFlagsUnit, rows);
+      call.Require(terms.row_size == row_size, "a gradient's rows have the wrong size");
+      grad.dtype = terms.values.dtype;
+    } else if (Has(kIsSparse)) {
+      ids = call.Input<int32_t>(id_count = call.NextSize());
+      grad = call.Input(kDtype<T>, id_count * row_size);
+    } else {
+      grad = call.AnyFloats(size());
+    }
     if (Has(kHasRuns)) {
       run_starts = call.Input<uint32_t>(run_count = call.NextSize());
       call.Require(!size() || (run_count && size() % run_count == 0), "the runs do not fit a leaf");
@@ -71,24 +98,30 @@ struct Leaf {
 
   int64_t size() const { return param.size; }
   bool Has(LeafFlags flag) const { return flags & flag; }
+  bool Moves(bool apply) const { return change || (apply && lr_scale); }
 };
 
 // One call. Check call.Mismatched() before using it.
 template <typename T>
 struct Step {
-  int slot_count;
-  bool apply, skip, stochastic;
+  bool apply, skip, stochastic, by_row, has_terms;
   int64_t phase;
   T lr, weight_decay, clip_shrink, clip_factor;
   const T* total_sums = nullptr;
+  // In phase kCatchUp: the steps so far, and the step that the listed rows are said to stand at.
+  const int32_t* steps = nullptr;
+  const T* history = nullptr;
+  int64_t history_size = 0;  // Of one leaf.
   T* summary;
+  int64_t summary_size;  // Of one leaf.
   std::vector<Leaf<T>> leaves;
 
   Step(Arguments& call, int slot_count)
-      : slot_count(slot_count),
-        apply(call.Option("apply")),
+      : apply(call.Option("apply")),
         skip(call.Number("skip") != 0),
         stochastic(call.Options("salts").size() > 0),
+        by_row(call.Option("by_row")),
+        has_terms(call.Option("has_terms")),
         phase(call.Option("phase")),
         lr(call.Number("lr")),
         weight_decay(call.Number("weight_decay")),
@@ -96,19 +129,34 @@ struct Step {
         clip_factor(call.OptionalNumber("clip_factor").value_or(1)) {
     const auto flags = call.Options("flags"), salts = call.Options("salts");
     const size_t count = flags.size(), arrays = 1 + slot_count;
-    call.Require(phase >= kWhole && phase <= kFinish, "there is no such phase");
+    call.Require(phase >= kWhole && phase <= kCatchUp, "there is no such phase");
     call.Require(!stochastic || salts.size() == count * arrays, "each array needs one salt");
     const uint32_t* key = stochastic ? call.Input<uint32_t>(1) : nullptr;
     const T* scales = call.Option("scaled") ? call.Input<T>(count) : nullptr;
     if (phase == kFinish) total_sums = call.Input<T>(2 * count);
-    summary = call.Output<T>(phase == kMeasure ? 2 * count : count);
+    if (phase == kCatchUp) {
+      steps = call.Input<int32_t>(2);
+      history = call.Input<T>(count * (history_size = call.NextRowSize()));
+    }
+    summary_size = phase == kCatchUp ? kFactors * kFactors : phase == kMeasure ? 2 : 1;
+    summary = call.Output<T>(count * summary_size);
     leaves.reserve(count);
     for (size_t i = 0; i < count && call.error().success(); ++i) {
-      Leaf<T>& leaf = leaves.emplace_back(call, flags[i], slot_count, apply);
+      Leaf<T>& leaf = leaves.emplace_back(call, flags[i], slot_count, apply, phase == kCatchUp);
+      call.Require(leaf.Has(kByRow) == by_row && leaf.Has(kHasTerms) == has_terms,
+                   "a call's leaves must be of one kind");
       if (scales) leaf.lr_scale = scales[i];
       for (size_t k = 0; key && k < arrays; ++k) {
         leaf.noise_keys[k] = FoldIn(*key, salts[i * arrays + k]);
       }
+    }
+  }
+
+  // Gives the results that repeat the summary, or that a skipped step has left unset.
+  void Finish() const {
+    for (size_t i = 0; i < leaves.size(); ++i) {
+      if (leaves[i].change && skip) std::fill_n(leaves[i].change, leaves[i].size(), 0);
+      if (leaves[i].ratio) *leaves[i].ratio = summary[i];
     }
   }
 };

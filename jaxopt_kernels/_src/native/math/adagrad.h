@@ -1,4 +1,4 @@
-// Adagrad by element. The slot is the sum of squares.
+// Adagrad. The slot is the sum of squares.
 #pragma once
 
 #include "rmsprop.h"
@@ -14,8 +14,11 @@ struct Adagrad {
   template <typename Numbers>
   explicit Adagrad(Numbers& given) : root(given) {}
 
-  void Advance(Element<T> e, T* s) const { *s += (e.g + e.decay) * (e.g + e.decay); }
+  T Square(Element<T> e) const { return (e.g + e.decay) * (e.g + e.decay); }
+  void Advance(Element<T> e, T* s) const { *s += Square(e); }
   T Change(Element<T> e, const T* s) const { return -e.lr * root.Scaled(e.g + e.decay, *s); }
+  // A row's elements share their scale, root.Scaled(1, s).
+  T ChangeInRow(Element<T> e, T scale) const { return -e.lr * ((e.g + e.decay) * scale); }
 };
 
 }  // namespace jk

@@ -2,10 +2,11 @@
 //
 // A leaf without a trust ratio takes one pass. One with a ratio is measured and then moved. Slots
 // in another format are rounded last, so both of those passes advance them, and the second stores.
+#pragma once
+
 #include "storage.h"
 
 namespace jk {
-namespace {
 
 // What the first pass finds in a chunk.
 struct Measured {
@@ -25,17 +26,24 @@ struct Task {
   bool measures, finishes;
 };
 
-template <typename T>
+// A cover splits the elements that step into chunks, and walks one.
+template <typename T, typename Cover>
 class Passes {
  public:
-  Passes(const Step<T>& step, const TileRule<T>& rule, const MeasuringRule<T>* measuring)
-      : step_(step), rule_(rule), measuring_(measuring), progress_(step.leaves.size()) {
+  Passes(const Step<T>& step, const Cover& cover, const TileRule<T>& rule,
+         const MeasuringRule<T>* measuring)
+      : step_(step),
+        cover_(cover),
+        rule_(rule),
+        measuring_(measuring),
+        progress_(step.leaves.size()) {
     for (size_t i = 0; i < step.leaves.size(); ++i) Plan(i);
     found_.resize(chunks_.size());
   }
 
   void Run(Call& call) {
-    call.Run(tasks_.size(), elements_, [this](size_t i) {
+    max_isa_ = call.max_isa;
+    ForEachTask(call.pool, tasks_.size(), cover_.Work(), [this](size_t i) {
       if (tasks_[i].measures) Walk(tasks_[i].chunk, /*measures=*/true);
       if (tasks_[i].finishes) Walk(tasks_[i].chunk, /*measures=*/false);
     });
@@ -43,20 +51,19 @@ class Passes {
 
  private:
   bool HasRatio(const Leaf<T>& leaf) const { return measuring_ && leaf.Has(kHasRatio); }
-  bool Moves(const Leaf<T>& leaf) const { return leaf.change || (step_.apply && leaf.lr_scale); }
+  bool Moves(const Leaf<T>& leaf) const { return leaf.Moves(step_.apply); }
   bool AdvancesLast(const Leaf<T>& leaf) const { return !HasRatio(leaf) || leaf.has_other_slots; }
 
   // A leaf moves as soon as it is measured, and from its end, which is what the caches still hold.
   void Plan(size_t i) {
     const Leaf<T>& leaf = step_.leaves[i];
     const size_t first = progress_[i].first = chunks_.size();
-    AppendChunks(i, leaf.size(), chunks_);
+    cover_.AppendChunks(i, chunks_);
     const size_t count = progress_[i].count = chunks_.size() - first;
-    elements_ += leaf.size();
     const bool measures = HasRatio(leaf) && step_.phase != kFinish;
     const bool finishes = step_.phase != kMeasure && (Moves(leaf) || AdvancesLast(leaf));
     progress_[i].has_ratio = !measures;
-    if (HasRatio(leaf) && !measures && count) {
+    if (HasRatio(leaf) && !measures) {
       step_.summary[i] = measuring_->Ratio(step_.total_sums[2 * i], step_.total_sums[2 * i + 1]);
     }
     if (count > 1 && measures && finishes) {
@@ -75,8 +82,8 @@ class Passes {
     const bool reads_param = measures || moves || (leaf.Has(kDecays) && rule_.DecayEntersSlots());
     const Pass pass{measures, reads_param, /*reads_grad=*/advances, moves, found_[chunk].edited};
     LaneSums sums;
-    TileWalk<T> walk(step_, leaf, pass, measures ? 1 : step_.summary[i]);
-    const bool edited = walk.Over(chunks_[chunk], [&](const auto& tile) {
+    TileWalk<T> walk(max_isa_, step_, leaf, pass, measures ? 1 : step_.summary[i]);
+    const bool edited = cover_.Walk(chunks_[chunk], pass, walk, [&](const auto& tile) {
       if (measures) return measuring_->AdvanceAndMeasure(tile, sums);
       if (advances && moves) return rule_.AdvanceAndMove(tile);
       if constexpr (std::is_same_v<decltype(tile), const Tile<T>&>) {
@@ -103,33 +110,14 @@ class Passes {
   }
 
   const Step<T>& step_;
+  const Cover& cover_;
   const TileRule<T>& rule_;
   const MeasuringRule<T>* measuring_;
   std::vector<Progress> progress_;
   std::vector<Chunk> chunks_;
   std::vector<Measured> found_;
   std::vector<Task> tasks_;
-  int64_t elements_ = 0;
+  int32_t max_isa_ = 0;
 };
-
-}  // namespace
-
-template <typename T>
-void StepLeaves(Call& call, int slot_count, const TileRule<T>& rule,
-                const MeasuringRule<T>* measuring) {
-  const Step<T> step(call, slot_count);
-  if (call.Mismatched()) return;
-  const bool gives_sums = step.phase == kMeasure;
-  std::fill_n(step.summary, step.leaves.size() * (gives_sums ? 2 : 1), gives_sums ? 0 : 1);
-  if (!step.skip) Passes<T>(step, rule, measuring).Run(call);
-  for (size_t i = 0; i < step.leaves.size(); ++i) {
-    const Leaf<T>& leaf = step.leaves[i];
-    if (leaf.change && step.skip) std::fill_n(leaf.change, leaf.size(), 0);
-    if (leaf.ratio) *leaf.ratio = step.summary[i];
-  }
-}
-
-template void StepLeaves(Call&, int, const TileRule<float>&, const MeasuringRule<float>*);
-template void StepLeaves(Call&, int, const TileRule<double>&, const MeasuringRule<double>*);
 
 }  // namespace jk

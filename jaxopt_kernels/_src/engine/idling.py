@@ -1,0 +1,61 @@
+"""What a rule does to a row that gets no gradient, in a few numbers that all rows share."""
+
+import abc
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple, Self, TypeAlias
+
+import jax
+
+from jaxopt_kernels._src.base.types import Scalar
+
+# What a run of idle steps does to any row. Its numbers may be arrays, for many runs at once.
+Passage: TypeAlias = Sequence[jax.Array]
+Slots: TypeAlias = dict[str, jax.Array]
+FACTORS = 4  # Of a trust ratio's sums: the parameter, and the three parts of Adam's direction.
+
+
+class Form(enum.IntFlag):
+    """Which arithmetic of native/math/idling.h applies."""
+
+    COASTS = 1
+    FADES = 2
+    ADAM = 4
+    GIVES_PRODUCTS = 8
+
+
+class Rates(NamedTuple):
+    """A table's numbers in one step."""
+
+    lr: jax.Array  # With its `lr_scale` and its trust ratio.
+    weight_decay: jax.Array
+    moves: jax.Array  # 0 where its `lr_scale` is, and otherwise 1.
+
+
+class Idling(abc.ABC):
+    """The idle form of a rule that has the numbers of one step."""
+
+    form: Form
+
+    @abc.abstractmethod
+    def start(self) -> list[Scalar]:
+        """The passage of no steps, for a row that falls idle after this step."""
+
+    @abc.abstractmethod
+    def extended(self, passage: Passage, before: Self, rates: Rates) -> list[jax.Array]:
+        """The passage, followed by this step. `before` has the numbers of the step before."""
+
+    @abc.abstractmethod
+    def applied(
+        self, passage: Passage, param: jax.Array, slots: Slots
+    ) -> tuple[jax.Array | None, Slots]:
+        """How far the passage moves a row, if at all, and the slots that it leaves."""
+
+    def factors(self, passage: Passage, param: jax.Array, slots: Slots) -> list[jax.Array]:
+        """For a trust ratio: the parameter after the passage, and the parts of its direction."""
+        raise NotImplementedError
+
+    def on_factors(self, before: Self, weight_decay: jax.Array) -> tuple[Passage, Passage]:
+        """For a trust ratio: each factor's share in this step's change at a rate of 1, and the
+        share of it that is kept."""
+        raise NotImplementedError

@@ -1,0 +1,42 @@
+// Sums each bag's rows of a table. These are terms whose values are the table, whose sources are
+// the looked-up ids, and whose ids are the bags. Without those, bags are equally long runs.
+#include "groups.h"
+
+namespace jk {
+namespace {
+
+template <typename T>
+void Pool(Call& call, const Terms& terms) {
+  const int64_t bags = terms.num_rows, row_size = terms.row_size;
+  T* pooled = call.Output<T>(bags * row_size);
+  call.Require(terms.has_ids || !bags || terms.count % bags == 0, "the ids do not fill the bags");
+  if (call.Mismatched() || !bags || !row_size) return;
+
+  if (terms.has_ids) {
+    std::fill_n(pooled, bags * row_size, 0);
+    const GroupedTables grouped(call, {&terms});
+    return grouped.ForEachChunk(call, [&](size_t, const Chunk& chunk, const Groups& groups) {
+      for (int64_t i = chunk.begin; i < chunk.begin + chunk.size; ++i) {
+        groups.Sum(i, pooled + groups.Id(i) * row_size);
+      }
+    });
+  }
+  const TermList list{&terms, nullptr, terms.count, call.max_isa};
+  const int64_t length = terms.count / bags;
+  const int64_t per_task = CeilDivide(kChunkSize, std::max<int64_t>(length, 1) * row_size);
+  call.Run(CeilDivide(bags, per_task), terms.count * row_size, [&](int64_t task) {
+    for (int64_t bag = task * per_task; bag < std::min((task + 1) * per_task, bags); ++bag) {
+      list.Sum(bag * length, (bag + 1) * length, pooled + bag * row_size);
+    }
+  });
+}
+
+void PoolRows(Call& call) {
+  const Terms terms(call, call.Option("terms"), call.Option("num_rows"));
+  terms.values.dtype == ffi::F64 ? Pool<double>(call, terms) : Pool<float>(call, terms);
+}
+
+}  // namespace
+}  // namespace jk
+
+JK_EXPORT(jk_pool_rows, jk::PoolRows);

@@ -1,0 +1,101 @@
+"""The rows of a sparse array before those that share an id are summed."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxopt_kernels._src.base.dtypes import compute_dtype
+from jaxopt_kernels._src.base.sharding import replicated
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """Term i is weights[i]·values[sources[i]], and it is added to row ids[i].
+
+    So the ids of one bag share a row of `values`. An id equal to `num_rows` is padding, and one
+    beyond the last term only lists its row. The C++ side is native/ffi/terms.h.
+    """
+
+    ids: jax.Array | None  # An int32 vector. None stands for every row.
+    values: jax.Array
+    num_rows: int = dataclasses.field(metadata={"static": True})
+    sources: jax.Array | None = None  # int32. None stands for 0, 1, 2, ...
+    weights: jax.Array | None = None  # float32. None stands for ones.
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.values.dtype
+
+    @property
+    def most_rows(self) -> int:
+        """How many distinct rows they can list."""
+        return self.num_rows if self.ids is None else min(len(self.ids), self.num_rows)
+
+    def rows(self) -> jax.Array:
+        """Each term, in float32 or wider."""
+        rows = self.values.astype(compute_dtype(self.dtype))
+        if self.sources is not None:
+            rows = rows.at[self.sources].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        if self.weights is None:
+            return rows
+        return rows * jnp.expand_dims(self.weights.astype(rows.dtype), range(1, rows.ndim))
+
+    def unfactored(self) -> "Terms":
+        """The same, with a row of `values` for each term."""
+        if self.sources is None and self.weights is None:
+            return self
+        return Terms(self.ids, self.rows().astype(self.dtype), self.num_rows)
+
+    def operands(self) -> list[jax.Array]:
+        return [x for x in (self.ids, self.values, self.sources, self.weights) if x is not None]
+
+    def flags(self) -> int:
+        parts = self.ids, self.sources, self.weights
+        return sum((x is not None) << position for position, x in enumerate(parts))
+
+
+def flattened(stack: Terms) -> Terms:
+    """The sum of terms whose arrays have further leading axes, as `scan` and `vmap` give them."""
+    # Any shard of a batch may name any row, so this is where explicitly sharded ones meet.
+    stack = jax.tree.map(replicated, stack)
+    assert stack.ids is not None
+    rank, sources = stack.ids.ndim, stack.sources
+    values = stack.values.reshape(math.prod(stack.values.shape[:rank]), *stack.values.shape[rank:])
+    if sources is not None and (parts := math.prod(sources.shape[:-1])) > 1:
+        offsets = stack.values.shape[rank - 1] * lax.iota(jnp.int32, parts)
+        sources = sources + offsets.reshape(*sources.shape[:-1], 1)
+    ids, sources, weights = jax.tree.map(jnp.ravel, (stack.ids, sources, stack.weights))
+    return Terms(ids, values, stack.num_rows, sources, weights)
+
+
+def joined(parts: Sequence[Terms]) -> Terms:
+    """The sum of several."""
+    if len(parts) == 1:
+        return parts[0]
+    sources, weights, offset = [], [], 0
+    for part in parts:
+        assert part.ids is not None
+        own = lax.iota(jnp.int32, len(part.ids)) if part.sources is None else part.sources
+        sources.append(own + offset)
+        weights.append(jnp.ones(len(own), jnp.float32) if part.weights is None else part.weights)
+        offset += len(part.values)
+    return Terms(
+        jnp.concatenate([part.ids for part in parts if part.ids is not None]),
+        jnp.concatenate([part.values for part in parts]),
+        parts[0].num_rows,
+        jnp.concatenate(sources) if any(x.sources is not None for x in parts) else None,
+        jnp.concatenate(weights) if any(x.weights is not None for x in parts) else None,
+    )
+
+
+def padded(terms: Terms, size: int) -> Terms:
+    """The same sum, unfactored, with exactly `size` ids."""
+    assert terms.ids is not None
+    values, extra = terms.unfactored().values, [(0, size - len(terms.ids))]
+    ids = jnp.pad(terms.ids, extra, constant_values=terms.num_rows)
+    return Terms(ids, jnp.pad(values, extra + [(0, 0)] * (values.ndim - 1)), terms.num_rows)
