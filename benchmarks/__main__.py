@@ -4,6 +4,7 @@ import argparse
 import itertools
 
 from benchmarks import (
+    catching_up,
     compilation,
     gpu,
     layers,
@@ -12,6 +13,7 @@ from benchmarks import (
     optimizers,
     publish,
     pytorch,
+    recommenders,
     report,
     resnet,
     sparse,
@@ -24,7 +26,8 @@ def _workloads() -> list[Workload]:
     dense = [w for module in (optimizers, layers, resnet) for w in module.workloads()]
     if not machine.ON_CPU:
         dense = list(map(gpu.retarget, dense))
-    return [*dense, *mesh.workloads(), *sparse.workloads(), *compilation.workloads()]
+    others = mesh, sparse, catching_up, recommenders, compilation
+    return dense + [w for module in others for w in module.workloads()]
 
 
 def main() -> None:

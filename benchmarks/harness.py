@@ -33,6 +33,7 @@ class Contender(NamedTuple):
     build: Callable[[], Runner]  # Arrays are made here, so that they go when the workload ends.
     targets: Sequence[Target] = ()
     computes: str | None = "the same"  # Contenders with one label must agree; None has no peer.
+    calls: int | None = None  # In place of the workload's.
 
 
 class Workload(NamedTuple):
@@ -47,6 +48,7 @@ class Workload(NamedTuple):
     tolerance: float = 1e-3
     checked_steps: int = 3
     calls: int = 1  # Steps in one sample.
+    rounds: int | None = None  # By default, as many as fit.
     cold: bool = False  # Time one step, with JAX's caches empty.
 
     @property
@@ -84,10 +86,10 @@ def _probe() -> tuple[Runner, int]:
     return jax_runner(function, jnp.ones(size), jnp.ones(size), outcome=np.sum), 4 * size * passes
 
 
-def _largest_gap(workload: Workload, runners: list[Runner]) -> float | None:
-    """Warms the contenders up, and raises unless they agree."""
+def _gaps(workload: Workload, runners: list[Runner]) -> dict[str, float]:
+    """Warms the contenders up, and raises unless each agrees with the first of its kind."""
     first: dict[str, tuple[str, list[np.ndarray]]] = {}
-    gaps = []
+    gaps = {}
     for contender, runner in zip(workload.contenders, runners, strict=True):
         for _ in range(workload.checked_steps):
             runner.step()
@@ -97,36 +99,38 @@ def _largest_gap(workload: Workload, runners: list[Runner]) -> float | None:
             first[contender.computes] = contender.name, runner.outcome()
             continue
         peer, expected = first[contender.computes]
-        for ours, theirs in zip(runner.outcome(), expected, strict=True):
-            gaps.append(float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)))
-            if not gaps[-1] <= workload.tolerance:
-                raise AssertionError(
-                    f"{workload.title}: {contender.name} is {gaps[-1]:.1e} away from "
-                    f"{peer}, so they do not compute the same thing."
-                )
-    return max(gaps, default=None)
+        pairs = zip(runner.outcome(), expected, strict=True)
+        gap = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+        if not gap <= workload.tolerance:
+            raise AssertionError(
+                f"{workload.title}: {contender.name} is {gap:.1e} away from {peer}, so they do "
+                "not compute the same thing."
+            )
+        gaps[contender.name] = float(gap)
+    return gaps
 
 
-def _sample(runner: Runner, workload: Workload) -> float:
+def _sample(runner: Runner, workload: Workload, calls: int) -> float:
     time.sleep(_SETTLE_SECONDS)
     if workload.cold:
         jax.clear_caches()
     else:
         runner.step()  # Wakes this contender's threads.
     start = time.perf_counter()
-    for _ in range(workload.calls):
+    for _ in range(calls):
         runner.step()
-    return (time.perf_counter() - start) / workload.calls
+    return (time.perf_counter() - start) / calls
 
 
 def _rounds(workload: Workload, runners: list[Runner], rounds: int | None) -> np.ndarray:
     """Seconds, by round and runner."""
-    rounds = 1 if workload.cold else rounds
+    rounds = 1 if workload.cold else rounds or workload.rounds
+    calls = [x.calls or workload.calls for x in workload.contenders] + [workload.calls]
     fewest, most = (rounds, rounds) if rounds else (MIN_ROUNDS, MAX_ROUNDS)
     samples: list[list[float]] = []
     deadline = time.perf_counter() + BUDGET_SECONDS
     while len(samples) < (fewest if time.perf_counter() > deadline else most):
-        samples.append([_sample(runner, workload) for runner in runners])
+        samples.append([_sample(x, workload, n) for x, n in zip(runners, calls, strict=False)])
     return np.array(samples)
 
 
@@ -135,7 +139,7 @@ def measure(workload: Workload, rounds: int | None = None) -> Result:
     gc.collect()  # Cycles may still hold the last workload's arrays.
     probe, probe_bytes = _probe()  # First and once, so that every floor is from the same pages.
     runners = [contender.build() for contender in workload.contenders]
-    gap = None if workload.cold else _largest_gap(workload, runners)
+    gaps = {} if workload.cold else _gaps(workload, runners)
     if workload.floor_bytes:
         samples = _rounds(workload, [*runners, probe], rounds)
         floor = float(np.median(samples[:, -1])) * workload.floor_bytes / probe_bytes
@@ -149,6 +153,7 @@ def measure(workload: Workload, rounds: int | None = None) -> Result:
             has_floor=bool(floor) and contender.computes == workload.contenders[0].computes,
             compile_seconds=runner.compile_seconds,
             temporary_bytes=runner.temporary_bytes,
+            distance=gaps.get(contender.name),
         )
         for contender, runner, times in zip(workload.contenders, runners, samples.T, strict=False)
     ]
@@ -160,6 +165,5 @@ def measure(workload: Workload, rounds: int | None = None) -> Result:
         rounds=len(samples),
         floor_bytes=workload.floor_bytes,
         floor_seconds=floor,
-        gap=gap,
         rows=rows,
     )

@@ -3,7 +3,7 @@
 import os
 import platform
 import re
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
 
 import jax
@@ -29,4 +29,8 @@ def hardware() -> str:
 
 
 def versions() -> dict[str, str]:
-    return {p: metadata.version(p) for p in ("jax", "optax", "flax", "torch") if util.find_spec(p)}
+    installed = metadata.packages_distributions()
+    names = [
+        installed[p][0] for p in ("jax", "optax", "flax", "torch", "fbgemm_gpu") if p in installed
+    ]
+    return {name: metadata.version(name) for name in names}

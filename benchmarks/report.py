@@ -2,10 +2,10 @@
 
 import itertools
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
-from benchmarks.results import Result, Run, medians
-from benchmarks.targets import FLOOR, Target, verdict
+from benchmarks.results import Result, Row, Run, medians
+from benchmarks.targets import FLOOR, verdict
 
 
 def heading(run: Run) -> str:
@@ -17,13 +17,10 @@ def _ms(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
-def _verdicts(
-    targets: Sequence[Target],
-    row: str,
-    seconds: dict[str, float],
-    temporary_bytes: int | None = None,
-) -> str:
-    return "; ".join(verdict(target, row, seconds, temporary_bytes) for target in targets)
+def _verdicts(row: Row, result: Result) -> str:
+    sizes = {x["name"]: size for x in result["rows"] if (size := x["temporary_bytes"]) is not None}
+    figures = row["name"], medians(result), sizes, row["distance"]
+    return "; ".join(verdict(target, *figures) for target in row["targets"])
 
 
 def _conditions(result: Result) -> str:
@@ -31,13 +28,20 @@ def _conditions(result: Result) -> str:
     parts = [f"{rounds} round{'s' * (rounds > 1)}"]
     if size and floor:
         parts.append(f"floor {_ms(floor)} ms at {size / floor / 1e9:.1f} GB/s")
-    if result["gap"] is not None:
-        parts.append(f"largest relative gap {result['gap']:.1e}")
     return ", ".join(parts)
 
 
 def _by_contender(cases: list[Result]) -> Iterator[list[str]]:
-    yield ["", "ms (quartiles)", "Speed", "Time / floor", "Temporary MB", "Compile s", "Targets"]
+    yield [
+        "",
+        "ms (quartiles)",
+        "Speed",
+        "Time / floor",
+        "Temporary MB",
+        "Compile s",
+        "Distance",
+        "Targets",
+    ]
     for result in cases:
         seconds, baseline = medians(result), result["rows"][0]["quartiles"][1]
         for row in result["rows"]:
@@ -51,7 +55,8 @@ def _by_contender(cases: list[Result]) -> Iterator[list[str]]:
                 f"{median / seconds[FLOOR]:.2f}" if row["has_floor"] else "",
                 "" if temporary is None else f"{temporary / 1e6:.2f}",
                 "" if compile_seconds is None else f"{compile_seconds:.1f}",
-                _verdicts(row["targets"], row["name"], seconds, temporary),
+                "" if row["distance"] is None else f"{row['distance']:.1e}",
+                _verdicts(row, result),
             ]
 
 
@@ -60,17 +65,18 @@ def _by_case(cases: list[Result]) -> Iterator[list[str]]:
     yield ["Median ms", *times[0], "Rounds", "Targets"]
     for result, seconds in zip(cases, times, strict=True):
         ours = result["rows"][-1]
-        verdicts = _verdicts(ours["targets"], ours["name"], seconds)
+        verdicts = _verdicts(ours, result)
         yield [result["case"], *map(_ms, seconds.values()), str(result["rounds"]), verdicts]
     if len(cases) > 1 and cases[0]["mean_targets"]:
         means = {name: statistics.geometric_mean(t[name] for t in times) for name in times[0]}
-        verdicts = _verdicts(cases[0]["mean_targets"], ours["name"], means)
+        verdicts = "; ".join(verdict(x, ours["name"], means, {}) for x in cases[0]["mean_targets"])
         yield ["Geometric mean", *map(_ms, means.values()), "", verdicts]
 
 
 def _table(cases: list[Result]) -> str:
     compact = cases[0]["compact"]
-    header, *body = _by_case(cases) if compact else _by_contender(cases)
+    columns = zip(*(_by_case(cases) if compact else _by_contender(cases)), strict=True)
+    header, *body = zip(*(column for column in columns if any(column[1:])), strict=True)
     rule = ["---", *["--:"] * (len(header) - 2), "---"]
     lines = [f"### {cases[0]['name']}", ""]
     lines += [f"| {' | '.join(cells)} |" for cells in (header, rule, *body)]

@@ -13,6 +13,7 @@ class Row(TypedDict):
     has_floor: bool  # A row that computes something cheaper than the baseline has none.
     compile_seconds: float | None
     temporary_bytes: int | None
+    distance: float | None  # From the outcome of the first row of its kind, relative to that.
 
 
 class Result(TypedDict):
@@ -23,7 +24,6 @@ class Result(TypedDict):
     rounds: int
     floor_bytes: int | None
     floor_seconds: float | None
-    gap: float | None  # The largest relative difference between contenders' outcomes.
     rows: list[Row]
 
 

@@ -1,6 +1,5 @@
 """A whole step on an embedding table, gradient included."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import optax
 
 import jaxopt_kernels as jk
-from benchmarks import pytorch
+from benchmarks import pytorch, zipf
 from benchmarks.harness import Contender, Runner, Workload, jax_runner
 from benchmarks.machine import AUTO, ON_CPU
 from benchmarks.optimizers import RATE, optax_lamb, our_lamb
@@ -24,21 +23,14 @@ BATCHES = 64
 _DENSE, _LAZY = "optax.lamb, dense gradient", "lazy_rows(jk.lamb)"
 
 
-@functools.cache
-def _pattern(width: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((10_000, width), np.float32)
-
-
 def _table(rows: int, width: int = WIDTH) -> np.ndarray:
-    return np.tile(_pattern(width), (rows // len(_pattern(width)), 1))
+    return zipf.table(rows, width)
 
 
 def _ids(kind: str, rows: int) -> np.ndarray:
     rng, shape = np.random.default_rng(1), (BATCHES, BATCH)
     if kind == "zipf":
-        # Frequency falls as 1 / rank, and the frequent rows lie anywhere in the table.
-        weights = 1 / np.arange(1, rows + 1)
-        return rng.permutation(rows)[rng.choice(rows, shape, p=weights / weights.sum())]
+        return zipf.ids(rows, shape)
     return rng.integers(rows, size=shape) if kind == "uniform" else np.full(shape, 7)
 
 
@@ -47,7 +39,7 @@ def _loss(table: Any, ids: Any, targets: Any) -> Any:
 
 
 def _targets(width: int = WIDTH) -> np.ndarray:
-    return np.random.default_rng(2).standard_normal((BATCH, width), np.float32)
+    return zipf.targets(BATCH, width)
 
 
 def _jax(

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 FLOOR = "the floor"
 PEERS = "the fastest peer"
-SECONDS, TEMPORARY_BYTES = "s", "temporary bytes"
+SECONDS, TEMPORARY_BYTES, DISTANCE = "s", "temporary bytes", "distance"
+_TEMPORARIES_OF = "the temporaries of "
 
 
 class Target(NamedTuple):
     """A speed to reach, as a multiple of that of a named row, of FLOOR or of PEERS.
 
-    Against SECONDS or TEMPORARY_BYTES, it is instead the most that the row may take.
+    Against SECONDS, TEMPORARY_BYTES or DISTANCE, it is instead the most that the row may have.
     """
 
     speed: float
@@ -22,20 +23,33 @@ def within(factor: float, against: str) -> Target:
     return Target(1 / factor, against)
 
 
+def temporaries_within(factor: float, against: str) -> Target:
+    return Target(factor, _TEMPORARIES_OF + against)
+
+
 def is_peer(name: str) -> bool:
-    return name.startswith(("optax", "flax", "PyTorch"))
+    return name.startswith(("optax", "flax", "PyTorch", "FBGEMM"))
 
 
 def verdict(
-    target: Target, row: str, seconds: Mapping[str, float], temporary_bytes: int | None = None
+    target: Target,
+    row: str,
+    seconds: Mapping[str, float],
+    temporaries: Mapping[str, int],
+    distance: float | None = None,
 ) -> str:
     """`seconds` has the time of each row that ran, and of FLOOR if there is one."""
     speed, against = target
     if against == SECONDS:
         return _outcome(f"at most {speed:g} s", seconds[row] <= speed, f"{seconds[row]:.1f} s")
-    if against == TEMPORARY_BYTES and temporary_bytes is not None:
+    if against == TEMPORARY_BYTES:
         goal = f"temporaries under {speed / 1e6:.3g} MB"
-        return _outcome(goal, temporary_bytes < speed, f"{temporary_bytes / 1e6:.2f} MB")
+        return _outcome(goal, temporaries[row] < speed, f"{temporaries[row] / 1e6:.2f} MB")
+    if against.startswith(_TEMPORARIES_OF):
+        ratio = temporaries[row] / temporaries[against.removeprefix(_TEMPORARIES_OF)]
+        return _outcome(f"within {speed:g}x of {against}", ratio <= speed, f"{ratio:.2f}x")
+    if against == DISTANCE and distance is not None:
+        return _outcome(f"distance at most {speed:.0e}", distance <= speed, f"{distance:.1e}")
     goal = f"{speed:.3g}x {against}" if speed >= 1 else f"within {1 / speed:.3g}x of {against}"
     rivals = [t for n, t in seconds.items() if n == against or (against == PEERS and is_peer(n))]
     if not rivals:

@@ -20,6 +20,12 @@ def source_tree(monkeypatch):
         (1 / 1.5, "the floor", "within 1.5x of the floor: met (1.25x)"),
         (8, "s", "at most 8 s: met (2.0 s)"),
         (1e6, "temporary bytes", "temporaries under 1 MB: **missed** (1.50 MB)"),
+        (
+            1.4,
+            "the temporaries of flax",
+            "within 1.4x of the temporaries of flax: **missed** (1.50x)",
+        ),
+        (1e-3, "distance", "distance at most 1e-03: met (2.0e-04)"),
         (1, "absent", "1x absent: not measured"),
     ],
 )
@@ -27,7 +33,9 @@ def test_verdict(speed, against, expected):
     from benchmarks.targets import verdict
 
     seconds = {"flax": 6.0, "PyTorch": 3.0, "jk": 2.0, "jk, other": 1.0, "the floor": 1.6}
-    assert verdict((speed, against), "jk", seconds, 1_500_000) == expected
+    assert (
+        verdict((speed, against), "jk", seconds, {"flax": 10**6, "jk": 1_500_000}, 2e-4) == expected
+    )
 
 
 def test_publishing_replaces_only_its_own_section(tmp_path):
@@ -36,6 +44,7 @@ def test_publishing_replaces_only_its_own_section(tmp_path):
     def result(case, flax_seconds):
         rows = [
             {"name": name, "quartiles": [t] * 3, "targets": [], "has_floor": True}
+            | dict.fromkeys(["temporary_bytes", "distance"])
             for name, t in [("flax", flax_seconds), ("jk", 0.001)]
         ]
         family = {"name": "Norm", "compact": True, "mean_targets": [(1.8, "flax")]}

@@ -18,7 +18,7 @@ _LIBRARY = Path(__file__).parents[1] / "native" / "libkernels.so"
 _KERNELS = (
     *("jk_momentum", "jk_rmsprop", "jk_adagrad", "jk_adamw", "jk_lamb"),
     *("jk_all_finite", "jk_sum_squares", "jk_merged_squares"),
-    *("jk_merge_rows", "jk_pool_rows", "jk_take_rows", "jk_put_rows"),
+    *("jk_merge_rows", "jk_pool_rows", "jk_look_up", "jk_take_rows", "jk_put_rows"),
     *("jk_channel_moments", "jk_channel_cotangent_sums", "jk_channel_affine"),
     *("jk_smooth_l1_sum", "jk_smooth_l1_grad"),
 )

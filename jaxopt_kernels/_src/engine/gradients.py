@@ -17,7 +17,7 @@ from jaxopt_kernels._src.engine import norms
 from jaxopt_kernels._src.engine.norms import Clip, Norm
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.trees import ParamTree
-from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged, terms_of
+from jaxopt_kernels._src.rows.row_sparse import RowSparse, for_step, is_sparse, merged
 from jaxopt_kernels._src.rows.terms import Terms
 
 
@@ -49,7 +49,7 @@ def prepare(tree: ParamTree, grads: Grads, options: Options, *, lazy: bool) -> P
         if not is_sparse(grad):
             leaves.append(Gradient(grad, None))
         elif lazy:
-            terms = terms_of(grad)
+            terms = for_step(grad)
             leaves.append(Gradient(terms.values, terms.ids, unmerged=terms))
         else:
             ids, values = merged(grad, options.backend)

@@ -174,7 +174,8 @@ class _Call:
             results += [self._array(leaf.param.shape)] * change + [self._array(())] * ratio
             expected.append((change, ratio))
             flags.append(_flags(leaf, starts is not None, change, ratio, has_terms))
-        kind = {"by_row": by_row, "has_terms": has_terms}
+        layouts = [n for leaf in self.leaves if has_terms for n in leaf.terms.layout()]
+        kind = {"by_row": by_row, "terms": layouts}
         summary, *arrays = library.call(
             f"jk_{self.step.rule.name}",
             operands,
@@ -216,6 +217,6 @@ def _flags(
     bits = (
         *(leaf.master is not None, is_sparse, traits.decays, traits.has_ratio),
         *(traits.is_clipped, traits.rounds_clipped, has_runs, wants_change, wants_ratio),
-        *(traits.by_row, has_terms, has_terms and leaf.terms.flags()),
+        *(traits.by_row, has_terms),
     )
     return sum(bit << position for position, bit in enumerate(bits))

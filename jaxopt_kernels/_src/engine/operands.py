@@ -12,7 +12,7 @@ from jaxopt_kernels._src.base.types import Axes, AxisName, Scalar, Skip
 from jaxopt_kernels._src.engine.norms import Clip
 from jaxopt_kernels._src.engine.rounding import Noise
 from jaxopt_kernels._src.engine.rule import Rule, pytree
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.terms import Columns, Terms
 
 
 class Traits(NamedTuple):
@@ -70,10 +70,18 @@ class Table(Stored):
 
     sources: jax.Array | None
     weights: jax.Array | None
+    columns: Columns | None = dataclasses.field(metadata={"static": True})
 
     @property
     def terms(self) -> Terms:
-        return dataclasses.replace(super().terms, sources=self.sources, weights=self.weights)
+        return Terms(
+            self.grad_ids,
+            self.grad_values,
+            len(self.param),
+            self.sources,
+            self.weights,
+            self.columns,
+        )
 
 
 @pytree

@@ -173,9 +173,11 @@ class Optimizer(Stepper):
             )
             parts = slots[i], masters[i], param, grad.values, grad.ids, scales[i], traits
             if terms := grad.unmerged:
-                leaves.append(Table(*parts, lag.row_steps[i], terms.sources, terms.weights))
+                leaves.append(
+                    Table(*parts, lag.row_steps[i], terms.sources, terms.weights, terms.columns)
+                )
             elif lag.row_steps[i] is not None:
-                leaves.append(Table(*parts, lag.row_steps[i], None, None))
+                leaves.append(Table(*parts, lag.row_steps[i], None, None, None))
             else:
                 leaves.append(Stored(*parts, None))
         return leaves

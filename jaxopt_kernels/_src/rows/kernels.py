@@ -1,6 +1,7 @@
-"""The Python side of merge_rows.cc, pool_rows.cc and move_rows.cc."""
+"""The Python side of merge_rows.cc, pool_rows.cc, look_up.cc and move_rows.cc."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._src.backend import library
@@ -32,9 +33,19 @@ def merged_squares(tables: list[Terms], shrink: float, dtype: np.dtype) -> jax.A
         [jax.ShapeDtypeStruct((2,), dtype)],
         numbers={"shrink": shrink},
         dtype=dtype,
-        options={"terms": [x.flags() for x in tables], "num_rows": [x.num_rows for x in tables]},
+        options={"terms": [n for terms in tables for n in terms.layout()]},
     )
     return marked_varying(sums, varying_axes(tables))
+
+
+def look_up(tables: list[jax.Array], ids: list[jax.Array], fill: float | None) -> jax.Array:
+    """The tables' rows, side by side. The ids have a last axis of 1, as a gather's do."""
+    shape, dtype = (*ids[0].shape[:-1], sum(x.shape[1] for x in tables)), tables[0].dtype
+    operands = [] if fill is None else [jnp.asarray(fill, dtype)]
+    operands += [x for table, own in zip(tables, ids, strict=True) for x in (table, own.ravel())]
+    options = {"count": ids[0].size, "fills": fill is not None}
+    result = jax.ShapeDtypeStruct(shape, dtype)
+    return library.call("jk_look_up", operands, [result], options=options)[0]
 
 
 def take(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -49,9 +60,8 @@ def put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _sums(terms: Terms, count: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((count, *terms.values.shape[1:]), compute_dtype(terms.dtype))
+    return jax.ShapeDtypeStruct((count, *terms.row_shape), compute_dtype(terms.dtype))
 
 
 def _call(name: str, terms: Terms, *results: jax.ShapeDtypeStruct) -> list[jax.Array]:
-    options = {"terms": terms.flags(), "num_rows": terms.num_rows}
-    return library.call(name, terms.operands(), results, options=options)
+    return library.call(name, terms.operands(), results, options={"terms": terms.layout()})

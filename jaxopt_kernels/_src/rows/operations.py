@@ -13,6 +13,7 @@ from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.rows import kernels as native
+from jaxopt_kernels._src.rows.ids import within
 from jaxopt_kernels._src.rows.terms import Terms
 
 
@@ -25,7 +26,7 @@ def merge(terms: Terms, backend: str) -> tuple[jax.Array, jax.Array]:
     if terms.dtype.itemsize < 2:
         terms = dataclasses.replace(terms, values=terms.values.astype(jnp.float32))
     if not terms.most_rows:
-        return terms.ids[:0], terms.values[:0].astype(compute_dtype(terms.dtype))
+        return terms.ids[:0], terms.rows()[:0]
     if terms.dtype.kind == "c":
         dispatch.fall_back(backend, "the merging of rows", "they are complex.")
         backend = "xla"
@@ -53,6 +54,7 @@ def _call(
 def _merge(terms: Terms) -> tuple[jax.Array, jax.Array]:
     ids, rows, size, padding = terms.ids, terms.rows(), terms.most_rows, terms.num_rows
     assert ids is not None
+    ids = within(ids, 0, padding)
     # Sorting the ids alone and looking each one up is much cheaper than sorting pairs.
     ordered = jnp.sort(ids, stable=False)
     rank = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) != 0, dtype=ids.dtype)

@@ -42,6 +42,8 @@ class RowSparse:
     __array_ufunc__ = None  # Makes NumPy's operators defer to ours.
     # Until it is rebuilt from its leaves, its ids need not be read back and checked.
     _given_ids: jax.Array | None = None
+    # The terms that it was made from, and its leaves at that time.
+    _origin: tuple[Terms, list[jax.Array]] | None = None
 
     def __init__(self, ids: ArrayLike, values: ArrayLike, num_rows: int) -> None:
         if not isinstance(num_rows, int | np.integer) or not 0 <= num_rows <= _MAX_ROWS:
@@ -284,6 +286,28 @@ def terms_of(sparse: RowSparse) -> Terms:
     assert terms.ids is not None
     ids = lax.select(terms.ids < 0, lax.full_like(terms.ids, terms.num_rows), terms.ids)
     return dataclasses.replace(terms, ids=ids)
+
+
+def for_step(sparse: RowSparse) -> Terms:
+    """Its terms, in the form that is cheapest to merge."""
+    if sparse._origin is not None:
+        terms, leaves = sparse._origin
+        if all(map(operator.is_, leaves, jax.tree.leaves(sparse))):
+            return terms
+    return terms_of(sparse)
+
+
+def from_untidy(terms: Terms, in_place: Terms) -> RowSparse:
+    """From terms with any ids. A step that gets the result as it is reads `in_place` instead."""
+    assert terms.ids is not None
+    listed, values = (terms.ids >= 0) & (terms.ids < terms.num_rows), terms.values
+    if terms.sources is None:  # optax's finite checks look at the padding's values too.
+        values = jnp.where(jnp.expand_dims(listed, range(1, values.ndim)), values, 0)
+    ids = jnp.where(listed, terms.ids, -1)
+    sparse = from_terms(dataclasses.replace(terms, ids=ids, values=values))
+    if isinstance(values, jax.core.Tracer):
+        sparse._origin = in_place, jax.tree.leaves(sparse)
+    return sparse
 
 
 def from_terms(terms: Terms) -> RowSparse:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,19 @@ from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.base.sharding import replicated
 
 
+class Columns(NamedTuple):
+    """Where rows lie in a wider matrix."""
+
+    first: int
+    row_shape: tuple[int, ...]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Terms:
     """Term i is weights[i]·values[sources[i]], and it is added to row ids[i].
 
-    So the ids of one bag share a row of `values`. An id equal to `num_rows` is padding, and one
+    So the ids of one bag share a row of `values`. An id outside the table is padding, and one
     beyond the last term only lists its row. The C++ side is native/ffi/terms.h.
     """
 
@@ -26,6 +34,12 @@ class Terms:
     num_rows: int = dataclasses.field(metadata={"static": True})
     sources: jax.Array | None = None  # int32. None stands for 0, 1, 2, ...
     weights: jax.Array | None = None  # float32. None stands for ones.
+    # Only in the terms that `for_step` gives, which are merged and nothing else.
+    columns: Columns | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.values.shape[1:] if self.columns is None else self.columns.row_shape
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -38,7 +52,11 @@ class Terms:
 
     def rows(self) -> jax.Array:
         """Each term, in float32 or wider."""
-        rows = self.values.astype(compute_dtype(self.dtype))
+        rows = self.values
+        if self.columns is not None:
+            rows = rows[:, self.columns.first :][:, : math.prod(self.row_shape)]
+            rows = rows.reshape(len(rows), *self.row_shape)
+        rows = rows.astype(compute_dtype(self.dtype))
         if self.sources is not None:
             rows = rows.at[self.sources].get(mode="promise_in_bounds", wrap_negative_indices=False)
         if self.weights is None:
@@ -54,9 +72,11 @@ class Terms:
     def operands(self) -> list[jax.Array]:
         return [x for x in (self.ids, self.values, self.sources, self.weights) if x is not None]
 
-    def flags(self) -> int:
+    def layout(self) -> list[int]:
         parts = self.ids, self.sources, self.weights
-        return sum((x is not None) << position for position, x in enumerate(parts))
+        flags = sum((x is not None) << position for position, x in enumerate(parts))
+        first = 0 if self.columns is None else self.columns.first
+        return [flags, self.num_rows, first, math.prod(self.row_shape)]
 
 
 def flattened(stack: Terms) -> Terms:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -14,9 +14,9 @@ from jax.tree_util import keystr
 from jaxopt_kernels._src.base.masks import check_mask, per_leaf, resolve_mask
 from jaxopt_kernels._src.base.types import Mask, Params, PyTree
 from jaxopt_kernels._src.engine.trees import float_leaf
-from jaxopt_kernels._src.rows.row_sparse import from_terms, is_sparse
+from jaxopt_kernels._src.rows.row_sparse import from_untidy, is_sparse
 from jaxopt_kernels._src.rows.terms import Terms
-from jaxopt_kernels._src.sparse_grad import ordering
+from jaxopt_kernels._src.sparse_grad import many_tables, ordering
 from jaxopt_kernels._src.sparse_grad.accounts import Dense, Sum
 from jaxopt_kernels._src.sparse_grad.interpreter import Interpreter
 
@@ -68,8 +68,7 @@ def sparse_value_and_grad(
         leaves = [leaf for _, leaf in keyed]
         names = {i: keystr(keyed[i][0]) for i in tables}
         sparse = functools.partial(_sparse_results, dense, names, tables)
-        results, grads = _run_live_part(sparse, leaves)
-        grads = [from_terms(x) if isinstance(x, Terms) else x for x in grads]
+        results, grads = _run_live_part(sparse, leaves, tables)
         value = jax.tree.unflatten(jax.tree.structure(shapes[0]), results)
         return value, jax.tree.unflatten(structure, grads)
 
@@ -107,7 +106,7 @@ def touched_rows(
     gradient = sparse_value_and_grad(loss, sparse_mask, padding_id=padding_id)
 
     def ids_of(grad: PyTree) -> jax.Array | None:
-        return jnp.where(grad.ids < grad.num_rows, grad.ids, -1) if is_sparse(grad) else None
+        return grad.ids if is_sparse(grad) else None
 
     @functools.wraps(fun)
     def rows(params: Params, *args: Any, **kwargs: Any) -> PyTree:
@@ -158,7 +157,7 @@ def _sparse_results(
             ids = jnp.where((ids == len(leaves[i]) - 1) & (ids != unwrapped[i].ids), -1, ids)
         elif row is not None:
             ids = jnp.where(ids == row, -1, ids)
-        grads[i] = _with_ids(grads[i], ids)
+        grads[i] = dataclasses.replace(grads[i], ids=ids)
     return results, grads
 
 
@@ -173,19 +172,28 @@ def _evaluate(jaxpr: Any, consts: list[Any], structure: Any, args: list[Any]) ->
     return structure.unflatten(map(jnp.asarray, jax.core.eval_jaxpr(jaxpr, consts, *args)))
 
 
-def _run_live_part(function: Callable[..., Any], args: list[Any]) -> Any:
+def _run_live_part(function: Callable[..., Any], args: list[Any], tables: Collection[int]) -> Any:
     """Calls `_sparse_results`, and orders each table's gradient after the look-ups in it."""
     jaxpr, consts, structure = _live_part(function, args)
-    results, grads = _evaluate(jaxpr, consts, structure, args)
+    joint = None
+    if many_tables.applies(jaxpr, [*consts, *args]):
+        joint = many_tables.Evaluation(jaxpr, consts, args, tables)
+    results, grads = (
+        structure.unflatten(joint.results()) if joint else _evaluate(jaxpr, consts, structure, args)
+    )
     arrays = jax.tree.leaves((results, grads))
-    if not any(isinstance(x, jax.core.Tracer) for x in arrays):
-        return results, grads
     _, places = structure.unflatten(range(len(arrays)))
-    own = {i: x.values for i, x in enumerate(places) if isinstance(x, Terms)}
+    own = {i: places[i].values for i in tables}
+    traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+    late = ordering.late_results(jaxpr, own) if traced else {}
     never = functools.cache(lambda place: ordering.never(arrays[place]))
-    for i, late in ordering.late_results(jaxpr, own).items():
-        values = ordering.after(list(map(never, late)), grads[i].values)
-        grads[i] = dataclasses.replace(grads[i], values=values)
+    for i in tables:
+        terms = grads[i]
+        if i in late:
+            values = ordering.after(list(map(never, late[i])), terms.values)
+            terms = dataclasses.replace(terms, values=values)
+        in_place = joint.in_place(terms, own[i]) if joint and i not in late else terms
+        grads[i] = from_untidy(terms, in_place)
     return results, grads
 
 
@@ -222,14 +230,6 @@ def _tables(params: Params, sparse_mask: Mask, padding_id: Any) -> dict[int, int
                 'outside the table, with mode="fill".'
             )
     return tables
-
-
-def _with_ids(terms: Terms, ids: jax.Array) -> Terms:
-    """Padding gets zeros too: optax's finite checks look at every value."""
-    if terms.sources is not None:
-        return dataclasses.replace(terms, ids=ids)
-    listed = jnp.expand_dims((ids >= 0) & (ids < terms.num_rows), range(1, terms.values.ndim))
-    return Terms(ids, jnp.where(listed, terms.values, 0), terms.num_rows)
 
 
 def _call_without_mutation(fun: Callable[..., Any], args: Any, kwargs: Any, params: Params) -> Any:

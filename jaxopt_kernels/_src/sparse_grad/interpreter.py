@@ -5,10 +5,11 @@ its rows, with custom derivatives, `stop_gradient` and auxiliary outputs already
 The dense values are traced too, and are left for dead-code elimination.
 """
 
+import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -27,6 +28,21 @@ Outputs: TypeAlias = tuple[list[Any], list[Account]]
 _CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr")
 # JAX finds what it has compiled by the identity of a jaxpr, so each program is interpreted once.
 _TRACED: weakref.WeakKeyDictionary[Program, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def in_context(equation: Equation) -> Iterator[None]:
+    """What is traced here keeps the equation's source line and name, for errors and profiles."""
+    info = equation.source_info
+    names = source_info_util.current_name_stack() + info.name_stack
+    with source_info_util.user_context(info.traceback, name_stack=names), equation.ctx.manager:
+        yield
+
+
+def bind(equation: Equation, args: Sequence[Any]) -> list[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*args, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +66,7 @@ class Interpreter:
             )
 
         for equation in jaxpr.eqns:
-            info = equation.source_info
-            names = source_info_util.current_name_stack() + info.name_stack
-            with (
-                source_info_util.user_context(info.traceback, name_stack=names),
-                equation.ctx.manager,
-            ):
+            with in_context(equation):
                 results, entries = self._equation(equation, *read(equation.invars))
             values.update(zip(equation.outvars, results, strict=True))
             ledger.update(zip(equation.outvars, entries, strict=True))
@@ -104,15 +115,10 @@ class Interpreter:
         return jax.jit(functools.partial(interpret, equation))(args, accounts)
 
     def _primitive(self, equation: Equation, args: list[Any], accounts: list[Account]) -> Outputs:
-        primitive, name = equation.primitive, equation.primitive.name
-        results = primitive.bind(*args, **primitive.get_bind_params(equation.params))
-        if (
-            not self.wraps
-            and name == "select_n"
-            and jnp.issubdtype(results.dtype, jnp.signedinteger)
-        ):
-            results = jnp.where(args[1] == -1, -1, results).astype(results.dtype)
-        results = list(results) if primitive.multiple_results else [results]
+        results = bind(equation, args)
+        selects = not self.wraps and equation.primitive.name == "select_n"
+        if selects and jnp.issubdtype(results[0].dtype, jnp.signedinteger):
+            results = [jnp.where(args[1] == -1, -1, results[0]).astype(results[0].dtype)]
         relevant = self._gives_table(equation)
         account = books.of_result(equation, args, accounts) if relevant else Dense()
         return results, [account] * len(results)

@@ -34,11 +34,12 @@ def scattered_rows(
     if starts.dtype.itemsize < 4:
         starts = starts.astype(jnp.int32)
     inside = (starts >= 0) & (starts <= shape[0] - height)
-    starts = starts.astype(jnp.int32)
+    if height > 1 or starts.dtype != jnp.int32:  # Otherwise they are padding as they stand.
+        starts = jnp.where(inside, starts.astype(jnp.int32), -1)
 
     whole_rows = lax.ScatterDimensionNumbers(tuple(range(starts.ndim, updates.ndim)), (0,), (0,))
     if numbers == whole_rows and updates.shape[starts.ndim :] == shape[1:]:
-        return _terms(jnp.where(inside, starts, -1), updates, shape[0])
+        return _terms(starts, updates, shape[0])
     # The same scatter, into a block where each index has rows of its own.
     count = math.prod(starts.shape)
     mostly_zeros = count * height * math.prod(shape[1:]) > _MAX_WASTE * updates.size

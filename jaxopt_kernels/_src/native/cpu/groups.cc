@@ -39,11 +39,11 @@ void SumColumns(const TermList& list, const Stored* values, int64_t begin, int64
   auto term = [order = list.order](int64_t i) -> int64_t { return order ? order[i] : i; };
   for (int64_t i = begin; i < end; ++i) {
     const int64_t ahead = !first && i + kAhead < list.size ? terms.Source(term(i + kAhead)) : -1;
-    if (ahead >= 0) PrefetchRow(values + ahead * terms.row_size, terms.row_size * sizeof(Stored));
+    if (ahead >= 0) PrefetchRow(values + ahead * terms.stride, terms.row_size * sizeof(Stored));
     const int64_t source = terms.Source(term(i));
     if (source < 0) continue;
     const T weight = terms.weights ? terms.weights[term(i)] : 1;
-    const Stored* row = values + source * terms.row_size + first;
+    const Stored* row = values + source * terms.stride + first;
     ForEach(width, [=](int64_t k) { total[k] += weight * T(Widen(row[k])); });
   }
 }

@@ -30,7 +30,7 @@ void Merge(Call& call, const Terms& terms) {
 }
 
 void MergeRows(Call& call) {
-  const Terms terms(call, call.Option("terms"), call.Option("num_rows"));
+  const Terms terms(call, 0);
   terms.values.dtype == ffi::F64 ? Merge<double>(call, terms) : Merge<float>(call, terms);
 }
 
@@ -52,12 +52,8 @@ double ScaledSquares(const Groups& groups, const Chunk& chunk, int64_t row_size,
 // What jk_sum_squares gives for the merged rows of several tables, which are never written.
 template <typename T>
 void MergedSquaresIn(Call& call) {
-  const auto flags = call.Options("terms"), num_rows = call.Options("num_rows");
-  call.Require(flags.size() == num_rows.size(), "each table needs its number of rows");
   std::vector<Terms> terms;
-  for (size_t i = 0; i < flags.size() && call.error().success(); ++i) {
-    terms.emplace_back(call, flags[i], num_rows[i]);
-  }
+  for (size_t i = 0; i < Terms::CountIn(call); ++i) terms.emplace_back(call, i);
   const T shrink = call.Number("shrink");
   T* result = call.Output<T>(2);
   if (call.Mismatched()) return;

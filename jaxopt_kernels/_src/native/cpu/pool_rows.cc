@@ -32,7 +32,7 @@ void Pool(Call& call, const Terms& terms) {
 }
 
 void PoolRows(Call& call) {
-  const Terms terms(call, call.Option("terms"), call.Option("num_rows"));
+  const Terms terms(call, 0);
   terms.values.dtype == ffi::F64 ? Pool<double>(call, terms) : Pool<float>(call, terms);
 }
 

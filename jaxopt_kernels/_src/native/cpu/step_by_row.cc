@@ -4,6 +4,9 @@
 
 namespace jk {
 
+// A row's sum, root and quotient each wait for the last. Those of several rows overlap.
+constexpr int64_t kRowsAtOnce = 16;
+
 template <typename T>
 void StepByRow(Call& call, const Step<T>& step) {
   const Adagrad<T> rule(call);
@@ -15,23 +18,34 @@ void StepByRow(Call& call, const Step<T>& step) {
     TileWalk<T> measuring(call.max_isa, step, leaf, {true, leaf.Has(kDecays), true, false, true},
                           1);
     TileWalk<T> moving(call.max_isa, step, leaf, {false, true, true, true, true}, 1);
-    std::vector<T> grad(leaf.row_size);
-    ForEachListedRow(leaf, groups, chunk, [&](int64_t group, int64_t id) {
-      groups.Sum(group, grad.data());
-      T squares[kLanes] = {}, s = 0;
-      measuring.OverRow(id, grad.data(), [&](const Tile<T>& tile) {
-        ForEachLane(tile.size,
-                    [&](int64_t i, int lane) { squares[lane] += rule.Square(tile.At(i)); });
-      });
-      leaf.slots[0].AsStored([&](const auto* x) { s = Widen(x[id]); });
-      s += FoldLanes(squares) / leaf.row_size;
-      moving.StoreByRow(0, id, s);
-      if (!moves) return;
-      const T scale = rule.root.Scaled(1, s);
-      moving.OverRow(id, grad.data(), [&](const Tile<T>& tile) {
-        ForEach(tile.size, [&](int64_t i) { tile.Move(i, rule.ChangeInRow(tile.At(i), scale)); });
-      });
-    });
+    std::vector<T> grads(kRowsAtOnce * leaf.row_size);
+    const int64_t end = chunk.begin + chunk.size;
+    for (int64_t first = chunk.begin; first < end; first += kRowsAtOnce) {
+      const int64_t count = std::min(kRowsAtOnce, end - first);
+      T squares[kRowsAtOnce][kLanes] = {}, scales[kRowsAtOnce];
+      for (int64_t k = 0; k < count; ++k) {
+        if (first + k + kRowsAhead < end) PrefetchLeafRow(leaf, groups.Id(first + k + kRowsAhead));
+        T* grad = grads.data() + k * leaf.row_size;
+        groups.Sum(first + k, grad);
+        measuring.OverRow(groups.Id(first + k), grad, [&](const Tile<T>& tile) {
+          ForEachLane(tile.size,
+                      [&](int64_t i, int lane) { squares[k][lane] += rule.Square(tile.At(i)); });
+        });
+      }
+      for (int64_t k = 0; k < count; ++k) {
+        const int64_t id = groups.Id(first + k);
+        T s = FoldLanes(squares[k]) / leaf.row_size;
+        leaf.slots[0].AsStored([&](const auto* x) { s += T(Widen(x[id])); });
+        moving.StoreByRow(0, id, s);
+        scales[k] = rule.root.Scaled(1, s);
+      }
+      for (int64_t k = 0; moves && k < count; ++k) {
+        const T *grad = grads.data() + k * leaf.row_size, scale = scales[k];
+        moving.OverRow(groups.Id(first + k), grad, [&](const Tile<T>& tile) {
+          ForEach(tile.size, [&](int64_t i) { tile.Move(i, rule.ChangeInRow(tile.At(i), scale)); });
+        });
+      }
+    }
   });
 }
 

@@ -35,7 +35,6 @@ enum LeafFlags : int64_t {
   kWantsRatio = 256,
   kByRow = 512,  // Its slots have one value for each row.
   kHasTerms = 1024,
-  kTermFlagsUnit = 2048,  // The terms' own flags follow.
 };
 
 template <typename T>
@@ -53,7 +52,7 @@ struct Leaf {
   T lr_scale = 1;
   bool has_other_slots = false;  // Whether the slots are stored in a format other than T.
 
-  Leaf(Arguments& call, int64_t flags, int slot_count, bool apply, bool catches_up)
+  Leaf(Arguments& call, size_t index, int64_t flags, int slot_count, bool apply, bool catches_up)
       : flags(flags),
         rows(call.NextRows()),
         row_size(call.NextRowSize()),
@@ -79,8 +78,8 @@ struct Leaf {
       row_steps = static_cast<int32_t*>(array.data);
     }
     if (Has(kHasTerms)) {
-      terms = Terms(call, flags / kTermFlagsUnit, rows);
-      call.Require(terms.row_size == row_size, "a gradient's rows have the wrong size");
+      terms = Terms(call, index);
+      call.Require(terms.num_rows == rows && terms.row_size == row_size, "a gradient has the wrong shape");
       grad.dtype = terms.values.dtype;
     } else if (Has(kIsSparse)) {
       ids = call.Input<int32_t>(id_count = call.NextSize());
@@ -121,7 +120,7 @@ struct Step {
         skip(call.Number("skip") != 0),
         stochastic(call.Options("salts").size() > 0),
         by_row(call.Option("by_row")),
-        has_terms(call.Option("has_terms")),
+        has_terms(Terms::CountIn(call) > 0),
         phase(call.Option("phase")),
         lr(call.Number("lr")),
         weight_decay(call.Number("weight_decay")),
@@ -142,7 +141,7 @@ struct Step {
     summary = call.Output<T>(count * summary_size);
     leaves.reserve(count);
     for (size_t i = 0; i < count && call.error().success(); ++i) {
-      Leaf<T>& leaf = leaves.emplace_back(call, flags[i], slot_count, apply, phase == kCatchUp);
+      Leaf<T>& leaf = leaves.emplace_back(call, i, flags[i], slot_count, apply, phase == kCatchUp);
       call.Require(leaf.Has(kByRow) == by_row && leaf.Has(kHasTerms) == has_terms,
                    "a call's leaves must be of one kind");
       if (scales) leaf.lr_scale = scales[i];
