@@ -21,7 +21,7 @@ __attribute__((always_inline)) inline void PrefetchRow(const void* row, int64_t 
 
 // A list of terms: those at `order`, or all in turn if that is null.
 struct TermList {
-  const Terms* terms = nullptr;
+  Terms terms;
   const uint32_t* order = nullptr;
   int64_t size = 0;
   int32_t max_isa = 0;
@@ -35,7 +35,7 @@ struct TermList {
 class Groups {
  public:
   Groups() = default;
-  Groups(const Terms& terms, int32_t max_isa);
+  Groups(Call& call, const Terms& terms);
 
   int64_t size() const { return size_; }
   int64_t Id(int64_t group) const { return ids_ ? ids_[group] : group; }
@@ -47,7 +47,7 @@ class Groups {
 
   // Splits the groups into chunks of about equal work.
   void AppendChunks(size_t leaf, std::vector<Chunk>& chunks) const;
-  int64_t Work() const { return (size_ + list_.terms->count) * list_.terms->row_size; }
+  int64_t Work() const { return (size_ + list_.size) * list_.terms.row_size; }
 
  private:
   TermList list_;

@@ -6,6 +6,7 @@
 #include <cfenv>
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <thread>
 #include <vector>
 
@@ -39,12 +40,17 @@ void ForEachTask(xla::ffi::ThreadPool& pool, size_t count, int64_t elements, con
   const int64_t threads = std::min(pool.num_threads(), elements / kMinElementsPerThread);
   struct Progress {
     std::atomic<size_t> next{0}, done{0};
+    std::atomic<bool> out_of_memory{false};
   };
   // Shared, because a helper may start after this call has returned. It then finds no work.
   auto progress = std::make_shared<Progress>();
   auto drain = [progress, count, work = &work] {
     for (size_t i; (i = progress->next.fetch_add(1)) < count; progress->done.fetch_add(1)) {
-      (*work)(i);
+      try {
+        (*work)(i);
+      } catch (const std::bad_alloc&) {
+        progress->out_of_memory = true;
+      }
     }
   };
 
@@ -63,6 +69,7 @@ void ForEachTask(xla::ffi::ThreadPool& pool, size_t count, int64_t elements, con
   }
   drain();
   while (progress->done.load() < count) std::this_thread::yield();
+  if (progress->out_of_memory) throw std::bad_alloc();
 }
 
 // Calls work(i) for each of `count` rows. A row belongs to the chunk in which it starts.

@@ -21,7 +21,7 @@ void Pool(Call& call, const Terms& terms) {
       }
     });
   }
-  const TermList list{&terms, nullptr, terms.count, call.max_isa};
+  const TermList list{terms, nullptr, terms.count, call.max_isa};
   const int64_t length = terms.count / bags;
   const int64_t per_task = CeilDivide(kChunkSize, std::max<int64_t>(length, 1) * row_size);
   call.Run(CeilDivide(bags, per_task), terms.count * row_size, [&](int64_t task) {
