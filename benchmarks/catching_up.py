@@ -81,7 +81,10 @@ def _speed(optimizer: str) -> Workload:
         def data() -> Any:
             return zipf.ids(rows, (STEPS_TIMED, BATCH)), zipf.targets(BATCH, WIDTH)
 
-        start, rate = functools.partial(zipf.table, rows, WIDTH), optax.cosine_decay_schedule(0.01, 4 * STEPS_TIMED)
+        start, rate = (
+            functools.partial(zipf.table, rows, WIDTH),
+            optax.cosine_decay_schedule(0.01, 4 * STEPS_TIMED),
+        )
         build = functools.partial(
             _runner, form, optimizer, rate, _squared_error, start, data, backend=backend
         )

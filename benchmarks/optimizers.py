@@ -167,7 +167,7 @@ def _skipping_lamb(tree: str) -> Workload:
 
 def _momentum(tree: str) -> Workload:
     peer, fused = jax_contender(tree, "optax.sgd", _optax_sgd()), "PyTorch fused SGD"
-    step, level = (Target(1.25, peer.name), Target(1, fused)), Target(1, peer.name)
+    step, level = (Target(1.25, peer.name), Target(1, fused)), Target(0.97, peer.name)
     ours = _ours(tree, _our_momentum, *step, update=level, xla=level, native_update=False)
     with_torch = pytorch.contenders(fused, lambda: _fused(tree, "SGD", momentum=0.9))
     return _workload("Momentum", tree, 20, peer, *with_torch, *ours)

@@ -25,7 +25,11 @@ def _on_tables(flat):
         ragged = jk.embedding_bag(tables[1], ids % 5, ids % 11, 9, backend="native")
         return (bags**2).sum() + (ragged**2).sum(dtype=bags.dtype)
 
-    grads, results = jk.sparse_value_and_grad(loss, True)(tables)[1], []
+    def joined(table):
+        return (jnp.concatenate([jnp.take(table, own, axis=0) for own in ids.T], 1) ** 2).sum()
+
+    results = [jk.sparse_value_and_grad(joined, True)(tables[0])[1].values]
+    grads = jk.sparse_value_and_grad(loss, True)(tables)[1]
     options = {"max_grad_norm": 1.0, "backend": "native"}
     for optimizer in (
         jk.lamb(0.1, weight_decay=0.1, **options),

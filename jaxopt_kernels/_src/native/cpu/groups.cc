@@ -115,9 +115,8 @@ Groups::Groups(Call& call, const Terms& terms)
       std::min(terms.id_count / kIdsPerThread, call.pool.num_threads()), 1, kMostSorters);
   auto first = [&](int64_t part) -> uint32_t { return terms.num_rows * part / parts; };
   SortedRange ranges[kMostSorters];
-  ForEachTask(call.pool, parts, parts * kMinElementsPerThread, [&](size_t i) {
-    ranges[i] = SortedRange(terms, first(i), first(i + 1));
-  });
+  ForEachTask(call.pool, parts, parts * kMinElementsPerThread,
+              [&](size_t i) { ranges[i] = SortedRange(terms, first(i), first(i + 1)); });
 
   const int64_t most = std::min(terms.id_count, terms.num_rows) + 1;
   memory_.reset(new uint32_t[2 * most + terms.id_count]);
@@ -142,8 +141,7 @@ Groups::Groups(Call& call, const Terms& terms)
 
 void Groups::AppendChunks(size_t leaf, std::vector<Chunk>& chunks) const {
   // Scattered rows cost more than elements in a row.
-  const int64_t terms =
-      CeilDivide(kChunkSize / 2, std::max<int64_t>(list_.terms.row_size, kLanes));
+  const int64_t terms = CeilDivide(kChunkSize / 2, std::max<int64_t>(list_.terms.row_size, kLanes));
   for (int64_t begin = 0, end; begin < size_ && list_.terms.row_size; begin = end) {
     end = std::min(begin + terms, size_);
     if (ids_) {

@@ -39,6 +39,9 @@ void LookUp(Call& call) {
   call.Run(CeilDivide(count, per_task), count * width, [&](int64_t task) {
     char* to = joined + task * per_task * width * element_bytes;
     for (int64_t i = task * per_task; i < std::min((task + 1) * per_task, count); ++i) {
+      // The processor finds the pages of several rows at once only if they are asked for together.
+      for (const Table& table : tables)
+        __builtin_prefetch(table.Row(std::min(i + ahead + 1, count - 1)));
       for (const Table& table : tables) {
         if (i + ahead < count) PrefetchRow(table.Row(i + ahead), table.bytes);
         if (!fill || (table.ids[i] >= 0 && table.ids[i] < table.rows)) {

@@ -79,7 +79,8 @@ struct Leaf {
     }
     if (Has(kHasTerms)) {
       terms = Terms(call, index);
-      call.Require(terms.num_rows == rows && terms.row_size == row_size, "a gradient has the wrong shape");
+      call.Require(terms.num_rows == rows && terms.row_size == row_size,
+                   "a gradient has the wrong shape");
       grad.dtype = terms.values.dtype;
     } else if (Has(kIsSparse)) {
       ids = call.Input<int32_t>(id_count = call.NextSize());
