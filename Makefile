@@ -35,7 +35,7 @@ test: $(call needs,test)
 	$(PYTEST) $(PARALLEL) $(ARGS)
 
 test-slow: $(call needs,test $(if $(NO_TORCH),,slow))
-	$(PYTEST) -m slow $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) $(ARGS)
+	$(PYTEST) $(PARALLEL) -m slow $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) $(ARGS)
 
 test-versions: test-oldest test-newest
 

@@ -10,6 +10,8 @@ nav:
   - optimizers.md
   - wrappers.md
   - sparse.md
+  - catching_up.md
+  - recommenders.md
   - precision.md
   - layers.md
   - frameworks.md

@@ -63,7 +63,7 @@ def _runner(
         return jax.tree.map(np.subtract, params, start())
 
     params, fixed = jax.tree.map(jnp.array, (start(), data()))
-    carry = params, tx.init(params), jnp.int32(0)
+    carry = params, jax.jit(tx.init)(params), jnp.int32(0)
     return jax_runner(step if steps == 1 else several, carry, fixed, outcome=movement)
 
 
@@ -76,18 +76,18 @@ def _squared_error(table: Any, t: Any, data: Any) -> Any:
     return ((table[ids[t % len(ids)]] - targets) ** 2).sum() / 2
 
 
+def _on_squared_error(form: str, optimizer: str, rows: int, backend: str = AUTO) -> Runner:
+    def data() -> Any:
+        return zipf.ids(rows, (STEPS_TIMED, BATCH)), zipf.targets(BATCH, WIDTH)
+
+    start = functools.partial(zipf.table, rows, WIDTH)
+    rate = optax.cosine_decay_schedule(0.01, 4 * STEPS_TIMED)
+    return _runner(form, optimizer, rate, _squared_error, start, data, backend=backend)
+
+
 def _speed(optimizer: str) -> Workload:
     def row(form: str, rows: int, *targets: Target, backend: str = AUTO) -> Contender:
-        def data() -> Any:
-            return zipf.ids(rows, (STEPS_TIMED, BATCH)), zipf.targets(BATCH, WIDTH)
-
-        start, rate = (
-            functools.partial(zipf.table, rows, WIDTH),
-            optax.cosine_decay_schedule(0.01, 4 * STEPS_TIMED),
-        )
-        build = functools.partial(
-            _runner, form, optimizer, rate, _squared_error, start, data, backend=backend
-        )
+        build = functools.partial(_on_squared_error, form, optimizer, rows, backend)
         name = form + ', "xla"' * (backend == "xla") + ", 10M rows" * (rows > 10**6)
         calls = 2 if form == DENSE else 100 if backend == "xla" else STEPS_TIMED
         return Contender(name, build, targets, "the same" if rows == 10**6 else None, calls)
@@ -99,6 +99,15 @@ def _speed(optimizer: str) -> Workload:
         row(CAUGHT_UP, 10**7, within(2.5, CAUGHT_UP), temporaries_within(1.5, CAUGHT_UP)),
     ]
     return Workload("Catching up, 1M x 64 table", None, contenders, optimizer, rounds=3)
+
+
+def _by_size(rows: int) -> Workload:
+    contenders = [
+        Contender(form, functools.partial(_on_squared_error, form, "AdamW", rows))
+        for form in (DENSE, CAUGHT_UP)
+    ]
+    name, case = "Catching up by table size", f"AdamW, {rows:,} rows"
+    return Workload(name, None, contenders, case, compact=True, calls=10)
 
 
 def _graph(steps: int) -> np.ndarray:
@@ -158,5 +167,6 @@ def _after_long(optimizer: str) -> Workload:
 
 def workloads() -> Iterator[Workload]:
     yield from map(_speed, ("LAMB", "AdamW"))
+    yield from map(_by_size, (1_000, 10_000, 30_000, 100_000))
     yield from map(_after_training, OPTIMIZERS)
     yield from map(_after_long, OPTIMIZERS)

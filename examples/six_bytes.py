@@ -68,7 +68,7 @@ def on_word_vectors(setting: str) -> float:
     corpus = word_vectors.Corpus(word_vectors.read_words(None), rows=10_000)
     batches = itertools.islice(corpus.batches(held_out=False), 500)
     params = fit(setting, 0.03, word_vectors.loss, word_vectors.init_params(corpus), batches)
-    return float(jax.jit(word_vectors.loss)(params, *next(corpus.batches(True, size=8192))))
+    return word_vectors.held_out_loss(corpus, params)
 
 
 MODELS = {"digits": on_digits, "outliers": on_outliers, "word vectors": on_word_vectors}

@@ -1,4 +1,4 @@
-"""Trains word vectors with hashed subwords, in a table of a million rows, on row-sparse gradients.
+"""Trains word vectors with hashed subwords three ways: dense, catching up, and lazily.
 
 A word's vector is the mean of the rows of its character n-grams. It is trained to tell the words
 near it from random ones (skip-gram with negative sampling).
@@ -6,14 +6,14 @@ near it from random ones (skip-gram with negative sampling).
 
 import argparse
 import collections
-import functools
+import itertools
 import time
 import unicodedata
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +22,12 @@ import optax
 
 import jaxopt_kernels as jk
 
-ROWS, WIDTH = 1_000_000, 32
+ROWS, WIDTH = 200_000, 32
 BATCH_SIZE, WINDOW, NEGATIVES = 512, 3, 5
-SUBWORDS = 16  # Rows for each word. Row 0 pads the shorter ones.
+SUBWORDS = 16  # Rows for each word. -1 pads the shorter ones.
 MIN_COUNT, MIN_WORDS = 3, 1000
-RATE = 0.01
+RATE, DECAY = 0.03, 0.1
+DENSE, CATCH_UP, LAZY = FORMS = "dense optax", "catch_up", "lazy_rows alone"
 
 
 def read_words(path: Path | None) -> list[str]:
@@ -41,8 +42,8 @@ def read_words(path: Path | None) -> list[str]:
 def subword_rows(word: str, rows: int) -> list[int]:
     marked = f"<{word}>"
     grams = [marked[i : i + n] for n in (4, 5, 3) for i in range(len(marked) - n + 1)]
-    ids = [1 + zlib.crc32(gram.encode()) % (rows - 1) for gram in dict.fromkeys([marked, *grams])]
-    return (ids + [0] * SUBWORDS)[:SUBWORDS]
+    ids = [zlib.crc32(gram.encode()) % rows for gram in dict.fromkeys([marked, *grams])]
+    return (ids + [-1] * SUBWORDS)[:SUBWORDS]
 
 
 class Corpus:
@@ -83,7 +84,7 @@ def init_params(corpus: Corpus) -> Any:
 
 
 def embed(params: Any, subwords: Any) -> jax.Array:
-    return params["subwords"][subwords].sum(1) / (subwords > 0).sum(1, keepdims=True)
+    return jk.embedding_bag(params["subwords"], subwords, combiner="mean")
 
 
 def loss(params: Any, subwords: Any, candidates: Any) -> jax.Array:
@@ -92,53 +93,60 @@ def loss(params: Any, subwords: Any, candidates: Any) -> jax.Array:
     return optax.sigmoid_binary_cross_entropy(scores, is_neighbour).sum(1).mean()
 
 
-def trainer(corpus: Corpus, sparse: bool) -> Iterator[Any]:
-    """Yields the params, first as they start and then after each step."""
-    tx, gradient = optax.adam(RATE), jax.value_and_grad(loss)
-    if sparse:  # The two lines that differ.
-        tx = jk.lazy_rows(tx)
-        gradient = jk.sparse_value_and_grad(
-            loss, True, padding_id={"subwords": 0, "contexts": None}
-        )
+class Run(NamedTuple):
+    params: Any
+    held_out_loss: float
+    step_seconds: float
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
+
+def held_out_loss(corpus: Corpus, params: Any) -> float:
+    return float(jax.jit(loss)(params, *next(corpus.batches(held_out=True, size=8192))))
+
+
+def train(corpus: Corpus, form: str, steps: int) -> Run:
+    rate = optax.cosine_decay_schedule(RATE, steps)
+    tx, gradient = optax.adamw(rate, weight_decay=DECAY), jax.value_and_grad(loss)
+    if form != DENSE:
+        tables = True if form == CATCH_UP else None
+        tx = jk.lazy_rows(jk.adamw(rate, weight_decay=DECAY), catch_up=tables)
+        gradient = jk.sparse_value_and_grad(loss, True)
+
+    @jax.jit(donate_argnums=(0, 1))
     def step(params: Any, state: Any, *batch: Any) -> tuple[Any, Any]:
+        if form == CATCH_UP:
+            rows = jk.touched_rows(loss, True)(params, *batch)
+            params, state = jk.catch_up(tx, state, params, rows)
         return jk.step(tx, gradient(params, *batch)[1], state, params)
 
-    params = init_params(corpus)
+    params, seconds = init_params(corpus), []
     state = tx.init(params)
-    for batch in corpus.batches(held_out=False):
-        yield jax.block_until_ready(params)
-        params, state = step(params, state, *batch)
-
-
-def train(corpus: Corpus, steps: int) -> tuple[Any, list[float]]:
-    """Returns the params, and the held-out loss from start to end."""
-    held_out, losses = next(corpus.batches(held_out=True, size=8192)), []
-    for step, params in zip(range(steps + 1), trainer(corpus, sparse=True), strict=False):
-        if step % max(steps // 5, 1) == 0:
-            losses.append(float(jax.jit(loss)(params, *held_out)))
-            print(f"  step {step:4}/{steps}  held-out loss {losses[-1]:.3f}", flush=True)
-    return params, losses
-
-
-def print_neighbours(corpus: Corpus, params: Any) -> None:
-    vectors = np.asarray(embed(params, corpus.subwords))
-    vectors = vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12)
-    common = [i for i, word in enumerate(corpus.vocabulary) if len(word) > 5]
-    print("\nNearest neighbours")
-    for i in common[:36:6] or [0]:
-        nearest = [j for j in np.argsort(-vectors @ vectors[i]) if j != i][:5]
-        print(f"  {corpus.vocabulary[i]:14}{', '.join(corpus.vocabulary[j] for j in nearest)}")
-
-
-def step_milliseconds(steps: Iterator[Any]) -> float:
-    times = []
-    for _ in range(20):  # The median leaves out compilation.
+    for batch in itertools.islice(corpus.batches(held_out=False), steps):
         start = time.perf_counter()
-        next(steps)
-        times.append(time.perf_counter() - start)
-    return 1e3 * float(np.median(times))
+        params, state = jax.block_until_ready(step(params, state, *batch))
+        seconds.append(time.perf_counter() - start)
+    if form == CATCH_UP:
+        params, state = jk.catch_up(tx, state, params)
+    # The median leaves out compilation.
+    return Run(params, held_out_loss(corpus, params), float(np.median(seconds)))
+
+
+def distance(corpus: Corpus, run: Run, dense: Run) -> float:
+    """From the dense run's weights, as a share of how far those have moved."""
+    gap, moved = (optax.tree.sub(x, dense.params) for x in (run.params, init_params(corpus)))
+    return float(optax.tree.norm(gap) / optax.tree.norm(moved))
+
+
+def neighbours(corpus: Corpus, params: Any) -> dict[str, list[str]]:
+    """The nearest words to a few long and common ones. A rare word's vector is mostly noise."""
+    words = corpus.vocabulary[:500]
+    vectors = np.array(embed(params, corpus.subwords[: len(words)]))
+    vectors -= vectors.mean(0)  # All words share one direction, which only says "seldom near".
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12
+    chosen = [i for i, word in enumerate(words) if len(word) > 5][:18:3] or [0]
+    return {
+        words[i]: [words[j] for j in np.argsort(-vectors @ vectors[i]) if j != i][:4]
+        for i in chosen
+    }
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -159,10 +167,17 @@ def main(arguments: list[str] | None = None) -> None:
 
     size = f"{len(corpus.text):,} words, {len(corpus.vocabulary):,} distinct"
     print(f"\nWord vectors: {size}, in a table of {corpus.rows:,} rows", flush=True)
-    params, _ = train(corpus, options.steps)
-    print_neighbours(corpus, params)
-    sparse, dense = (step_milliseconds(trainer(corpus, sparse)) for sparse in (True, False))
-    print(f"\nOne step: {sparse:.1f} ms with lazy_rows(optax.adam), {dense:.1f} ms with optax.adam")
+    print(f"Held-out loss at the start: {held_out_loss(corpus, init_params(corpus)):.4f}\n")
+    title = f"AdamW, {options.steps:,} steps"
+    print(f"{title:22} held-out loss  one step  distance from dense")
+    runs = {}
+    for form in FORMS:
+        run = runs[form] = train(corpus, form, options.steps)
+        figures = f"{run.held_out_loss:13.4f} {1e3 * run.step_seconds:6.1f} ms"
+        print(f"  {form:20} {figures} {distance(corpus, run, runs[DENSE]):20.2%}", flush=True)
+    print("\nNearest neighbours, after catching up")
+    for word, nearest in neighbours(corpus, runs[CATCH_UP].params).items():
+        print(f"  {word:14}{', '.join(nearest)}")
 
 
 if __name__ == "__main__":

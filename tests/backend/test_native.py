@@ -20,6 +20,7 @@ from support import FACTORIES, assert_close, needs_native
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._src.backend import library
+from jaxopt_kernels._src.rows.terms import Terms
 
 pytestmark = needs_native
 
@@ -29,6 +30,7 @@ def digest():
     return native_workload.compile_digest()
 
 
+@pytest.mark.slow
 def test_every_instruction_set_gives_the_same_bits(digest, monkeypatch):
     for narrower in range(library.instruction_set()):
         monkeypatch.setattr(library, "instruction_set", lambda index=narrower: index)
@@ -149,7 +151,7 @@ def optimizer_call(tx):
         "operands": [*written, X],
         "results": [ONE, *written],
         "numbers": rule.numbers() | {"lr": 0.1, "weight_decay": 0.0, "skip": 0.0},
-        "options": {"apply": 1, "phase": 0, "scaled": 0, "flags": [0]},
+        "options": {"apply": 1, "phase": 0, "scaled": 0, "by_row": 0, "terms": [], "flags": [0]},
         "in_place": {i: 1 + i for i in range(len(written))},
     }
 
@@ -159,6 +161,7 @@ def other_call(operands, results, **others):
 
 
 _CHANNELS = {"options": {"sizes": [4, 2, 1]}}
+_TERMS = {"terms": Terms(IDS, X, 4).layout()}
 WELL_FORMED = {
     **{f"jk_{factory.__name__}": optimizer_call(factory(0.1)) for factory in FACTORIES},
     "jk_smooth_l1_sum": other_call([X, X], [ONE], numbers={"beta": 1}),
@@ -168,7 +171,10 @@ WELL_FORMED = {
     "jk_channel_moments": other_call([X], [VECTOR] * 3, **_CHANNELS),
     "jk_channel_cotangent_sums": other_call([X, X, VECTOR], [VECTOR] * 2, **_CHANNELS),
     "jk_channel_affine": other_call([X, *[VECTOR] * 3, X, VECTOR], [X], **_CHANNELS),
-    "jk_merge_rows": other_call([IDS, X], [IDS, X], options={"num_rows": 4}),
+    "jk_merge_rows": other_call([IDS, X], [IDS, X], options=_TERMS),
+    "jk_pool_rows": other_call([IDS, X], [X], options=_TERMS),
+    "jk_merged_squares": other_call([IDS, X], [VECTOR], numbers={"shrink": 0.5}, options=_TERMS),
+    "jk_look_up": other_call([X, IDS], [X], options={"fills": 0, "count": 4}),
     "jk_put_rows": other_call([X, IDS, X], [X], in_place={0: 0}),
 }
 
@@ -181,7 +187,7 @@ def test_a_handler_returns_an_error_for_what_does_not_fit(name):
     *others, last = good["operands"]
     faults = [
         {"operands": [*others, np.ones(3, "f")]},
-        {"operands": [*others, np.int32(last)]},
+        {"operands": [*others, last.astype("i" if last.dtype == "f" else "f")]},
         {"operands": others},
         {"operands": [*others, last, last]},
         {"results": [*good["results"], ONE]},

@@ -86,6 +86,7 @@ def test_lazy_rows_runs_its_kernels_under_shard_map(mesh):
     assert_close(native(ARRAYS[0]), xla(ARRAYS[0]))
 
 
+@pytest.mark.quick_only("native|auto")
 @each_kind
 @each_backend
 @pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain, jk.mixed_precision])

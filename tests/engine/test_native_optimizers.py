@@ -46,7 +46,7 @@ RULES = {
 }
 
 
-@pytest.mark.quick_only("float32|lamb")
+@pytest.mark.quick_only("float32.*(nesterov|three_slots|adagrad|adamw)|lamb")
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 5e-6), (np.float64, 1e-13)])
 def test_agrees_with_xla(x64, rule, dtype, tolerance):
@@ -156,7 +156,7 @@ def test_one_array_may_be_both_parameter_and_gradient(make):
     assert_close(stepped("native"), stepped("xla"))
 
 
-@pytest.mark.quick_only("float32")
+@pytest.mark.quick_only("float32-shape[024]")
 @pytest.mark.parametrize("shape", [(70_001,), (9000, 17), (5, 20_000), (300, 2, 3), (4, 0)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
@@ -206,6 +206,7 @@ def test_stochastic_rounding_has_xla_s_bits_where_the_arithmetic_is_exact(dtype,
         assert_same_bits(run(make(backend="native"), start, [grads, start], step), expected)
 
 
+@pytest.mark.quick_only("lamb")
 @pytest.mark.parametrize("rule", ["three_slots", "adamw", "lamb"])
 def test_six_byte_steps_round_as_xla_s_do(rule):
     rng, sizes = np.random.default_rng(0), [0, 1, 31, 33, 513, 70_001, 5, 5, 5, 5, 5]

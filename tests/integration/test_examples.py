@@ -20,9 +20,14 @@ def test_smooth_l1_ignores_the_outliers():
 
 
 def test_word_vectors_learn_from_the_default_text():
-    corpus = word_vectors.Corpus(word_vectors.read_words(None), rows=50_000)
-    _, losses = word_vectors.train(corpus, steps=150)
-    assert losses[-1] < 0.8 * losses[0]
+    corpus = word_vectors.Corpus(word_vectors.read_words(None), rows=20_000)
+    dense, caught_up, lazy = (word_vectors.train(corpus, x, 100) for x in word_vectors.FORMS)
+    first = word_vectors.held_out_loss(corpus, word_vectors.init_params(corpus))
+    assert max(run.held_out_loss for run in (dense, caught_up, lazy)) < 0.8 * first
+    assert word_vectors.distance(corpus, caught_up, dense) < 2e-3
+    assert word_vectors.distance(corpus, lazy, dense) > 0.1
+    nearest = word_vectors.neighbours(corpus, caught_up.params)
+    assert any(f"{word}s" in near for word, near in nearest.items())
 
 
 @pytest.mark.parametrize(

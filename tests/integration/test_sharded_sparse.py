@@ -10,7 +10,7 @@ import pytest
 from devices import exchanged, make_mesh, sharded
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_close, minus
+from support import assert_close, minus, needs_native
 
 import jaxopt_kernels as jk
 
@@ -164,6 +164,25 @@ def test_the_documented_exchange(lazy, table_spec, rows):
     blocks, rest = divmod(exchanged(compiled), 4 * BATCH * WIDTH)
     assert blocks == (1 if table_spec == P() else 5 if lazy else 2)
     assert rest <= 12 * BATCH
+
+
+@pytest.mark.quick_only("float32-None|bfloat16-True")
+@pytest.mark.parametrize("catch_up", [None, True])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@needs_native
+def test_on_explicit_axes_rows_step_where_they_lie(dtype, catch_up):
+    rows, tx = 4 * 10**6, jk.lazy_rows(jk.lamb(0.1, backend="native"), catch_up=catch_up)
+
+    def look_up(table, ids):
+        return table.at[ids].get(out_sharding=P("i")).astype(jnp.float32)
+
+    with jax.set_mesh(make_mesh("Explicit", i=4)):
+        table = jax.ShapeDtypeStruct((rows, WIDTH), dtype, sharding=P("i"))
+        args = table, jax.eval_shape(tx.init, table), *jax.device_put((IDS, TARGETS), P("i"))
+        train = jax.jit(functools.partial(step, tx, look_up), donate_argnums=(0, 1))
+        compiled = train.lower(*args).compile()
+    assert exchanged(compiled) <= 2 * 4 * BATCH * WIDTH + 12 * BATCH + 256
+    assert compiled.memory_analysis().temp_size_in_bytes < rows // 4
 
 
 def test_padding_id_is_refused_for_a_shard_of_a_table():

@@ -33,6 +33,7 @@ def inputs(shape, dtype=jnp.float32, mean=0.0):
     return dy, x, *jnp.asarray(rng.uniform(1, 2, (2, shape[1])), jnp.float32)
 
 
+@pytest.mark.quick_only("float32|, 17")
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize(
     ("dtype", "mean", "tolerance"),

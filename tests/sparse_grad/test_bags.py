@@ -145,6 +145,7 @@ def test_input_as_users_bring_it():
     )
 
 
+@pytest.mark.quick_only("ragged")
 @each_form
 def test_float64_and_further_derivatives(x64, form):
     params = TABLE.astype(float), WEIGHTS.astype(float)

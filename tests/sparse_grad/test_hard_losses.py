@@ -1,4 +1,4 @@
-"""Losses that once cost a copy of the table, a compilation for each call, or a wrong row."""
+"""Losses that could cost a copy of the table, a compilation for each call, or a wrong row."""
 
 import functools
 

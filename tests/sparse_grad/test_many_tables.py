@@ -29,7 +29,7 @@ def take(tables, ids, **options):
 
 def chained(tables, ids):
     first = sum(index(tables, ids))
-    return first * sum(index(tables, (first[:, 0] > 0) + 0 * ids))
+    return first * sum(index(tables, (first[None, :, 0] > 0) + 0 * ids))
 
 
 MODELS = {
@@ -55,7 +55,7 @@ def loss_of(model):
     return loss
 
 
-@pytest.mark.quick_only("native|auto|concatenate")
+@pytest.mark.quick_only("concatenate|(native|auto)-(stack|chained|twice)$")
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 @each_backend
 def test_a_step_is_that_on_the_dense_gradient(model, backend):

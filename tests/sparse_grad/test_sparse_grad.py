@@ -88,6 +88,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.quick_only("jit-|eager-(index|slice)")
 @pytest.mark.parametrize("name", LOOKUPS)
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_equals_jax_grad_with_only_the_rows_used(name, wrap):
@@ -154,12 +155,14 @@ def penalty(t):
     return (t**2).sum()
 
 
+COLUMNS = jnp.zeros((ROWS, 1), int)
 DENSE_USES = {
     "t[0] @ t.T": lambda t: t[0] @ t.T,
     "(t**2).sum()": lambda t: t[0] + jax.jit(penalty)(t),
     "jnp.linalg.norm(t)": lambda t: jnp.linalg.norm(t),
     "lax.cond(i[0] > 5": lambda t: jax.vmap(lambda k: branching(t, k))(IDS),
     "t[:, 0]": lambda t: t[:, 0],
+    "jnp.take_along_axis(t, COLUMNS": lambda t: jnp.take_along_axis(t, COLUMNS, 1),
     "t[:, IDS]": lambda t: t[:, IDS],
     "(2 * t)[IDS]": lambda t: (2 * t)[IDS],
     "lax.map(jnp.sin, t)": lambda t: lax.map(jnp.sin, t),

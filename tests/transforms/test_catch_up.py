@@ -82,7 +82,7 @@ GRADS = gradients(80)
 DENSE_GRADS = list(map(densified, GRADS))
 
 
-@pytest.mark.quick_only("native|auto|lamb")
+@pytest.mark.quick_only("step-(native|auto)|xla-lamb")
 @each_rule
 @each_backend
 @each_road
@@ -186,6 +186,7 @@ def test_a_loss_sees_the_dense_optimizer_s_rows(name, backend):
     assert_follows(params, fit(dense, start(), 100, own=False)[0], start(), 1e-3)
 
 
+@pytest.mark.quick_only("lamb")
 @pytest.mark.parametrize("name", ["momentum", "adamw", "lamb"])
 def test_no_drift_in_100_000_steps(name):
     """Some rows are busy, some are seen once, and the rest are idle throughout."""
@@ -215,7 +216,7 @@ def bare(tx):
     return tx
 
 
-@pytest.mark.quick_only("native|auto|bare")
+@pytest.mark.quick_only("step-(bare|inside)|apply-both-(native|auto)")
 @each_backend
 @pytest.mark.parametrize(
     ("around", "inside"),
@@ -272,7 +273,7 @@ def test_it_finds_its_state_in_a_partition(dtype):
         params, state = caught_up(own, params, state)
     expected = jk.master_params(*train(build(*dense), start(dtype), DENSE_GRADS[:20])[::-1])
     assert_follows(jk.master_params(state, params), expected, start(dtype))
-    with pytest.raises(ValueError, match="2 states.*only its own tables"):
+    with pytest.raises(ValueError, match=r"2 states.*only its own tables"):
         jk.catch_up(jk.lazy_rows(dense[0], catch_up=True), state, params)
 
 
@@ -295,6 +296,7 @@ def test_a_dense_run_continues_with_catch_up_and_back_and_a_table_can_be_edited(
     assert_close((ours, state.inner_state), expected, 1e-5)
 
 
+@pytest.mark.quick_only("step-(native|auto)|apply-xla")
 @each_backend
 @each_road
 def test_tables_that_are_lazy_frozen_or_given_a_dense_gradient(backend, step):
@@ -308,6 +310,7 @@ def test_tables_that_are_lazy_frozen_or_given_a_dense_gradient(backend, step):
     assert_same_bits(params["head"], first["head"])
 
 
+@pytest.mark.slow
 def test_other_dtypes_in_one_tree(x64):
     first = start(jnp.float64)
     first["b"] = first["b"].astype(jnp.float32)
@@ -319,6 +322,7 @@ def test_other_dtypes_in_one_tree(x64):
     assert_follows(params, train(dense, first, list(map(densified, grads)))[0], first)
 
 
+@pytest.mark.slow
 def test_more_tables_than_one_call_takes():
     first = [jnp.full((12, 2), 1.0 + k) for k in range(70)]
     grads = [[jk.RowSparse([(t + k) % 12], np.ones((1, 2)), 12) for k in range(70)] for t in (0, 1)]
@@ -328,6 +332,7 @@ def test_more_tables_than_one_call_takes():
     assert_close(params, train(dense, first, list(map(densified, grads)))[0])
 
 
+@pytest.mark.slow
 def test_vmap_grad_and_injected_rates():
     def result(rate, lazy):
         tx = RULES["lamb"](rate)

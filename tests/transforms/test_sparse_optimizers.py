@@ -141,7 +141,7 @@ def test_lazy_rows_skips_for_every_inner_transformation(name):
     assert_close(step(good, state, params, skip_update=False), step(good, state, params))
 
 
-@pytest.mark.quick_only("lamb|centered")
+@pytest.mark.quick_only("lamb")
 @each_optimizer
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
 def test_a_16_bit_table_with_masters_and_skipping(make, wrap):
@@ -189,7 +189,7 @@ def test_a_ratio_for_each_listed_row():
     assert_close(run(tx, jnp.array([[1.0], [5], [100]]), [grad])[0], [[0.9], [5], [90]])
 
 
-@pytest.mark.quick_only("(lamb|centered)_auto")
+@pytest.mark.quick_only("lamb_auto")
 @each_optimizer_on_auto
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
 def test_scan_vmap_and_grad(make, wrap):
@@ -293,7 +293,7 @@ def test_apply_every_is_refused_on_a_table_and_works_beside_one():
         return jk.step(tx, gradient([0]), tx.init(PARAMS), PARAMS)[0]
 
     assert_same_bits(step({"w": "sgd", "b": "every"})["b"], PARAMS["b"])
-    with pytest.raises(ValueError, match="apply_every on a table.*Add the micro-batches"):
+    with pytest.raises(ValueError, match=r"apply_every on a table.*Add the micro-batches"):
         step({"w": "every", "b": "sgd"})
 
 

@@ -25,6 +25,7 @@ from jaxopt_kernels._src.base.types import PyTree
 # What a kernel serves: one device; also shards that it is handed; also those that `shards` finds.
 ONE_DEVICE = (Layout.WHOLE,)
 LOCAL = (*ONE_DEVICE, Layout.MANUAL)
+REPLICATED = (*LOCAL, Layout.EXPLICIT)  # Operands that every shard has whole.
 BY_LEAF = (*LOCAL, Layout.EXPLICIT, Layout.AUTOMATIC)
 
 
@@ -88,7 +89,7 @@ def call_replicated(
     placement = placement_of(Operands(args).arrays)
     if placement.layout is Layout.EXPLICIT:
         kernel = jax.shard_map(kernel, mesh=placement.mesh, in_specs=jax.P(), out_specs=jax.P())
-    return call(backend, subject, kernel, xla, *args, layouts=(*LOCAL, Layout.EXPLICIT))
+    return call(backend, subject, kernel, xla, *args, layouts=REPLICATED)
 
 
 def call_by_leaf(

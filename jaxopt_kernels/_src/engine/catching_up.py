@@ -20,7 +20,7 @@ from jax import lax
 from jaxopt_kernels._src.base.collectives import surely_split_axes
 from jaxopt_kernels._src.base.types import Scalar
 from jaxopt_kernels._src.engine import rounding
-from jaxopt_kernels._src.engine.idling import Idling, Rates
+from jaxopt_kernels._src.engine.idling import Idling, Passage, Rates
 from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored, Visit
 from jaxopt_kernels._src.engine.skipping import unless_skipped
 
@@ -90,7 +90,7 @@ def step_rows(
     scales = _vector([x.lr_scale for x in leaves], step)
 
     idle_sums = None
-    if measures:
+    if past.products is not None and listed is not None:
         idle = past.products - listed
         shares, kept = (_side_by_side(x, len(leaves)) for x in now.on_factors(before, decays))
         pull = (idle * shares[:, None]).sum(2)  # Each factor times the change, summed.
@@ -122,12 +122,12 @@ def catch_up_rows(
     now, measures = _idling(step, step.t - 1), past.products is not None
     visit = Visit(past.steps, past.steps, _opened(past, now), measures and not every_row)
     leaves, listed = _visit(arithmetic, step, leaves, visit)
-    if not measures:
+    if past.products is None:
         return [Outcome(x.slots, x.master, x.param, None, x.row_steps) for x in leaves], past
     outcomes, products = _measured(arithmetic, step, leaves, past.steps, now)
-    return outcomes, past._replace(
-        products=products if every_row else past.products + (products - listed)
-    )
+    if listed is not None:
+        products = past.products + (products - listed)
+    return outcomes, past._replace(products=products)
 
 
 def _idling(step: Step, t: jax.Array) -> Idling:
@@ -167,5 +167,5 @@ def _vector(numbers: list[Scalar], step: Step) -> jax.Array:
     return jnp.asarray(numbers, step.t.dtype)
 
 
-def _side_by_side(numbers: list[jax.Array], tables: int) -> jax.Array:
+def _side_by_side(numbers: Passage, tables: int) -> jax.Array:
     return jnp.stack([jnp.broadcast_to(x, (tables,)) for x in numbers], 1)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
+from jaxopt_kernels._src.backend import dispatch
+from jaxopt_kernels._src.backend.placement import placement_of
 from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.arguments import is_known
 from jaxopt_kernels._src.base.collectives import split_axes
@@ -17,6 +19,7 @@ from jaxopt_kernels._src.engine import norms
 from jaxopt_kernels._src.engine.norms import Clip, Norm
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.trees import ParamTree
+from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import RowSparse, for_step, is_sparse, merged
 from jaxopt_kernels._src.rows.terms import Terms
 
@@ -25,13 +28,14 @@ class Gradient(NamedTuple):
     values: jax.Array  # In 16 bits, or in the dtype of the leaf's arithmetic.
     ids: jax.Array | None
     is_clipped: bool = False  # Whether the `Clip` has yet to scale it.
-    unmerged: Terms | None = None  # For a lazy step. These values stand in for its own.
+    terms: Terms | None = None  # For a lazy step. These values stand in for its own.
+    is_merged: bool = False  # Whether those are as `merge` leaves them.
 
     @property
     def addends(self) -> jax.Array | Terms:
-        if self.unmerged is None:
+        if self.terms is None or self.is_merged:
             return self.values
-        return dataclasses.replace(self.unmerged, values=self.values)
+        return dataclasses.replace(self.terms, values=self.values)
 
 
 class Prepared(NamedTuple):
@@ -49,8 +53,7 @@ def prepare(tree: ParamTree, grads: Grads, options: Options, *, lazy: bool) -> P
         if not is_sparse(grad):
             leaves.append(Gradient(grad, None))
         elif lazy:
-            terms = for_step(grad)
-            leaves.append(Gradient(terms.values, terms.ids, unmerged=terms))
+            leaves.append(_for_lazy_step(grad, options))
         else:
             ids, values = merged(grad, options.backend)
             leaves.append(Gradient(values, ids))
@@ -69,6 +72,18 @@ def prepare(tree: ParamTree, grads: Grads, options: Options, *, lazy: bool) -> P
     ]
     nonfinite = _spoiled(norm.shrunk, clip) if options.skip_nonfinite else None
     return Prepared(_cast(tree, leaves), nonfinite, clip)
+
+
+def _for_lazy_step(grad: RowSparse, options: Options) -> Gradient:
+    """Kernels merge as they read. On XLA, the norm or the finite check shares the step's merge."""
+    terms = for_step(grad)
+    is_read_twice = options.max_grad_norm is not None or options.skip_nonfinite
+    if is_read_twice and options.backend != "native":
+        placement, layouts = placement_of(terms.operands()), dispatch.REPLICATED
+        if not dispatch.use_native(options.backend, "the merging of rows", placement, layouts):
+            ids, sums = rows.merge(terms, "xla")
+            return Gradient(sums, ids, terms=Terms(ids, sums, terms.num_rows), is_merged=True)
+    return Gradient(terms.values, terms.ids, terms=terms)
 
 
 def note_clipped(

@@ -175,14 +175,20 @@ class _Call:
             expected.append((change, ratio))
             flags.append(_flags(leaf, starts is not None, change, ratio, has_terms))
         layouts = [n for leaf in self.leaves if has_terms for n in leaf.terms.layout()]
-        kind = {"by_row": by_row, "terms": layouts}
         summary, *arrays = library.call(
             f"jk_{self.step.rule.name}",
             operands,
             results,
             numbers=self.numbers,
             dtype=self.dtype,
-            options=self.options | kind | {"apply": apply, "phase": phase, "flags": flags},
+            options={
+                **self.options,
+                "apply": apply,
+                "phase": phase,
+                "by_row": by_row,
+                "flags": flags,
+                "terms": layouts,
+            },
             in_place=in_place,
         )
 

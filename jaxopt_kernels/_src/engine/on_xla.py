@@ -81,15 +81,17 @@ def catch_up(
             factors.append(idling.factors(passage, param, slots))
         held = by_row(unless_skipped(step.skip, old.row_steps == visit.steps, True))
         change, slots = idling.applied(passage, param, slots)
-        keep = {"noise": step.noise(old), "skip": held}
+        noise = step.noise(old)
         stored = tuple(
-            storage.stored_slot(unless_skipped(held, new, x.astype(new.dtype)), x, name, **keep)
+            storage.stored_slot(
+                unless_skipped(held, new, x.astype(new.dtype)), x, name, noise=noise, skip=held
+            )
             for (name, new), x in zip(slots.items(), old.slots, strict=True)
         )
         param, master = old.param, old.master
         if change is not None:
             change = jnp.where(change == 0, negative_zero(change.dtype), change)
-            param, master = storage.move(param, master, change, apply=True, **keep)
+            param, master = storage.move(param, master, change, apply=True, noise=noise, skip=held)
         # Made from the old ones, or XLA would copy a table's to keep them readable.
         stamps = unless_skipped(step.skip, jnp.maximum(old.row_steps, visit.stamp), old.row_steps)
         outcomes.append(Outcome(stored, master, param, None, stamps))

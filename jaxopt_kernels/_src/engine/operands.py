@@ -59,6 +59,7 @@ class Stored:
         return Terms(self.grad_ids, self.grad_values, len(self.param))
 
     def after(self, new: "Outcome") -> Self:
+        assert new.param is not None
         return dataclasses.replace(
             self, slots=new.slots, master=new.master, param=new.param, row_steps=new.row_steps
         )
@@ -66,11 +67,15 @@ class Stored:
 
 @pytree
 class Table(Stored):
-    """A parameter of which only the rows that its unmerged gradient lists are worked on."""
+    """A parameter of which only the rows that its gradient lists are worked on."""
 
     sources: jax.Array | None
     weights: jax.Array | None
     columns: Columns | None = dataclasses.field(metadata={"static": True})
+    is_merged: bool = dataclasses.field(metadata={"static": True})
+
+    def listing(self, ids: jax.Array) -> Self:
+        return dataclasses.replace(self, grad_ids=ids, is_merged=False)
 
     @property
     def terms(self) -> Terms:

@@ -132,18 +132,17 @@ class Optimizer(Stepper):
         )
         new = dict(zip(leaves, outcomes, strict=True))
 
-        def with_new(
-            old: list[jax.Array | None], part: Callable[[Outcome], PyTree]
-        ) -> list[PyTree]:
+        def with_new(old: list[PyTree], part: Callable[[Outcome], PyTree]) -> list[PyTree]:
             return [part(new[i]) if i in new else x for i, x in enumerate(old)]
 
         def field(name: str, part: Callable[[Outcome], PyTree]) -> PyTree:
             old = tree.structure.flatten_up_to(getattr(state, name))
             return tree.structure.unflatten(with_new(old, part))
 
-        fields = {
-            name: field(name, lambda x, k=k: x.slots[k]) for k, name in enumerate(self.rule.slots())
-        }
+        def slot(k: int) -> Callable[[Outcome], jax.Array]:
+            return lambda x: x.slots[k]
+
+        fields = {name: field(name, slot(k)) for k, name in enumerate(self.rule.slots())}
         if state.master is not None:
             fields["master"] = field("master", lambda x: x.master)
         results = with_new(tree.leaves, lambda x: x.change if x.param is None else x.param)
@@ -159,7 +158,7 @@ class Optimizer(Stepper):
         slots = states.read_slots(self.rule, options, tree, in_row_mask, state)
         decays, ratios = self.decays(params), self.ratio_mask.resolve(params)
         scales = resolve_scales(options.lr_scale, params)
-        leaves = []
+        leaves: list[Stored] = []
         for i, (param, grad) in enumerate(zip(tree.leaves, prepared.leaves, strict=True)):
             has_ratio = ratios[i] and param.size > 0
             pools = any(x.ndim < param.ndim for x in slots[i])
@@ -172,12 +171,11 @@ class Optimizer(Stepper):
                 path_hash=rounding.path_hash(tree.paths[i]) if options.stochastic_rounding else 0,
             )
             parts = slots[i], masters[i], param, grad.values, grad.ids, scales[i], traits
-            if terms := grad.unmerged:
-                leaves.append(
-                    Table(*parts, lag.row_steps[i], terms.sources, terms.weights, terms.columns)
-                )
+            if terms := grad.terms:
+                form = terms.sources, terms.weights, terms.columns, grad.is_merged
+                leaves.append(Table(*parts, lag.row_steps[i], *form))
             elif lag.row_steps[i] is not None:
-                leaves.append(Table(*parts, lag.row_steps[i], None, None, None))
+                leaves.append(Table(*parts, lag.row_steps[i], None, None, None, False))
             else:
                 leaves.append(Stored(*parts, None))
         return leaves

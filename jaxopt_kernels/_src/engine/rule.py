@@ -16,7 +16,7 @@ from jaxopt_kernels._src.rows import operations as rows
 Class = TypeVar("Class", bound=type)
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def pytree(cls: Class) -> Class:
     """Makes a frozen dataclass whose fields may be traced."""
     jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))

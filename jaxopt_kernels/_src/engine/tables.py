@@ -45,7 +45,9 @@ def step(route: Route, step: Step, tables: list[Table], past: Past | None) -> Wo
     return _step(route, step, tables, past)
 
 
-def catch_up(route: Route, step: Step, tables: list[Table], past: Past) -> Worked:
+def catch_up(route: Route, step: Step, leaves: list[Stored], past: Past | None) -> Worked:
+    tables = [x for x in leaves if isinstance(x, Table)]
+
     def work(arithmetic: Arithmetic, step: Step, leaves: list[Stored], past: Past | None) -> Worked:
         assert past is not None
         outcomes, past = catching_up.catch_up_rows(
@@ -81,8 +83,8 @@ def _step(route: Route, step: Step, tables: list[Table], past: Past | None) -> W
         moves = on_xla.updates(step, blocks, outcomes, ratios)
     else:
         moves = [
-            storage.Moved(storage.update_towards(x.param, block.param), x.master)
-            for x, block in zip(outcomes, blocks, strict=True)
+            storage.Moved(storage.update_towards(new.param, old.param), new.master)
+            for new, old in zip(map(Stored.after, blocks, outcomes), blocks, strict=True)
         ]
     results = []
     for table, block, x, (update, master) in zip(tables, blocks, outcomes, moves, strict=True):
@@ -117,14 +119,16 @@ def _either(
 def _also_listing(table: Table, ids: jax.Array) -> Table:
     if table.grad_ids is None:
         return table
-    return dataclasses.replace(table, grad_ids=jnp.concatenate([table.grad_ids, ids]))
+    return table.listing(jnp.concatenate([table.grad_ids, ids]))
 
 
 def _gathered(table: Table, backend: str) -> Stored:
     shared = {field.name: getattr(table, field.name) for field in dataclasses.fields(Stored)}
     if table.grad_ids is None:
         return Stored(**shared)
-    ids, sums = rows.merge(table.terms, backend)
+    ids, sums = table.grad_ids, table.grad_values
+    if not table.is_merged:
+        ids, sums = rows.merge(table.terms, backend)
     by_row = {name: shared[name] for name in ("slots", "master", "param", "row_steps")}
     shared |= jax.tree.map(lambda x: rows.take(x, ids, backend), by_row)
     shared |= {"grad_ids": None, "grad_values": sums.astype(table.dtype)}
@@ -168,9 +172,7 @@ def _on_shards(
     def local(table: Table) -> Table:
         if table.grad_ids is None or not axes:
             return table
-        return dataclasses.replace(
-            table, grad_ids=rows.local_ids(table.grad_ids, len(table.param), lax.axis_index(axes))
-        )
+        return table.listing(rows.local_ids(table.grad_ids, len(table.param), lax.axis_index(axes)))
 
     def on_shard(*arrays: jax.Array) -> Worked:
         step, tables, past = operands.rebuild(arrays)

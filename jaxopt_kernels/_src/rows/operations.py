@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.choice import Result, opaque
 from jaxopt_kernels._src.base import origins
-from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.rows import kernels as native
 from jaxopt_kernels._src.rows.ids import within
@@ -22,10 +21,10 @@ def merge(terms: Terms, backend: str) -> tuple[jax.Array, jax.Array]:
 
     There are `terms.most_rows` in all.
     """
-    assert terms.ids is not None
     if terms.dtype.itemsize < 2:
         terms = dataclasses.replace(terms, values=terms.values.astype(jnp.float32))
     if not terms.most_rows:
+        assert terms.ids is not None
         return terms.ids[:0], terms.rows()[:0]
     if terms.dtype.kind == "c":
         dispatch.fall_back(backend, "the merging of rows", "they are complex.")

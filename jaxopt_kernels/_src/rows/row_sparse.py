@@ -134,6 +134,7 @@ class RowSparse:
     def _like(self, terms: Terms) -> "RowSparse":
         if terms.sources is not None or isinstance(self, _Factored):
             return from_terms(terms)
+        assert terms.ids is not None
         return type(self)(terms.ids, terms.values, self.num_rows)
 
     def to_dense(self) -> jax.Array:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
-from jaxopt_kernels._src.base.sharding import replicated
 from jaxopt_kernels._src.rows.terms import Terms, flattened, joined
 from jaxopt_kernels._src.sparse_grad import blame, lookups, pooling
 
@@ -46,6 +45,7 @@ class Stack:
 
     total: Sum
     depth: int = dataclasses.field(metadata={"static": True})
+    as_one_table: Dense  # What it is if those axes turn out to be a table's own.
 
 
 Account: TypeAlias = Sum | Stack | Dense
@@ -63,7 +63,7 @@ def add(equation: Equation, *accounts: Account) -> Account:
         return dense(equation)
     sums = [x.total if isinstance(x, Stack) else x for x in accounts if not isinstance(x, Dense)]
     total = Sum(sum((x.rows for x in sums), ()), sum((x.carries for x in sums), ()))
-    return _stacked(total, max(depths, default=0))
+    return _stacked(equation, total, max(depths, default=0))
 
 
 def of_literal(literal: Any) -> Account:
@@ -86,22 +86,24 @@ def of_result(equation: Equation, args: list[Any], accounts: list[Account]) -> A
     if name == "broadcast_in_dim" and _is_zero(first):
         return Sum()
     if name == "reduce_sum" and isinstance(first, Stack) and max(params["axes"]) < first.depth:
-        return _stacked(first.total, first.depth - len(params["axes"]))
+        return _stacked(equation, first.total, first.depth - len(params["axes"]))
     rows, base, depth = None, first, 0
     if equation.primitive is pooling.spread_p:
         rows, base = pooling.spread_terms(*args, **params), Sum()
-    elif name == "scatter-add" and (unstacked := lookups.without_stack(params)):
-        depth = len(params["dimension_numbers"].operand_batching_dims)
+    elif name == "scatter-add":
+        depth, unstacked = lookups.without_stack(params)
         rows = lookups.scattered_rows(shape[depth:], args[1], args[2], unstacked)
     elif name == "pad" and _is_zero(accounts[1]):
         rows, base = lookups.padded_rows(shape, args[0], params["padding_config"]), Sum()
     elif name == "dynamic_update_slice" and _is_zero(base):
         rows = lookups.updated_rows(shape, args[1], args[2:])
-    return dense(equation) if rows is None else add(equation, base, _stacked(Sum((rows,)), depth))
+    if rows is None:
+        return dense(equation)
+    return add(equation, base, _stacked(equation, Sum((rows,)), depth))
 
 
-def _stacked(total: Sum, depth: int) -> Sum | Stack:
-    return Stack(total, depth) if depth else total
+def _stacked(equation: Equation, total: Sum, depth: int) -> Sum | Stack:
+    return Stack(total, depth, dense(equation)) if depth else total
 
 
 def _is_zero(account: Account) -> bool:
@@ -114,9 +116,9 @@ def _exchanged(equation: Equation, account: Account) -> Account:
         return account
     if isinstance(account, Stack):
         total = _exchanged(equation, account.total)
-        return Stack(total, account.depth) if isinstance(total, Sum) else total
+        return dataclasses.replace(account, total=total) if isinstance(total, Sum) else total
     if equation.primitive.name == "reshard":
-        return jax.tree.map(replicated, account)
+        return jax.reshard(account, equation.outvars[0].aval.sharding.update(spec=jax.P()))
     if account.carries:
         return dense(equation)
     axes = equation.params["axes"]

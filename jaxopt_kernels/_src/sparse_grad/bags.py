@@ -80,8 +80,9 @@ def embedding_bag(
     )
     if combiner == "mean":
         counted = (bags.ids < num_rows).astype(real_dtype(pooled.dtype))
+        segments = bags.segments
         sizes = (
-            counted.sum(-1) if count is None else jax.ops.segment_sum(counted, bags.segments, count)
+            counted.sum(-1) if segments is None else jax.ops.segment_sum(counted, segments, count)
         )
         pooled /= jnp.expand_dims(jnp.maximum(sizes, 1), range(sizes.ndim, pooled.ndim))
     return pooled.astype(table.dtype)

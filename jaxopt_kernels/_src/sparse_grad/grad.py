@@ -114,7 +114,7 @@ def touched_rows(
         leaves, structure = jax.tree.flatten(params)
 
         def listed(*leaves: Any) -> PyTree:
-            _, grads = gradient(structure.unflatten(leaves), *args, **kwargs)
+            _, grads = gradient(jax.tree.unflatten(structure, leaves), *args, **kwargs)
             return jax.tree.map(ids_of, grads, is_leaf=is_sparse)
 
         return _evaluate(*_live_part(listed, leaves), leaves)
@@ -143,9 +143,8 @@ def _sparse_results(
                 # Look-ups of a single row are traced as broadcasts.
                 account = Sum((Terms(jnp.zeros(1, jnp.int32), grads[i], 1),))
             if not isinstance(account, Sum):
-                raise ValueError(
-                    _dense_use(name, account if isinstance(account, Dense) else Dense())
-                )
+                use = account if isinstance(account, Dense) else account.as_one_table
+                raise ValueError(_dense_use(name, use))
             grads[i] = account.gathered(leaves[i])
         return results[:first], grads
 

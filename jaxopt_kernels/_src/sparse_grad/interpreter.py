@@ -52,7 +52,8 @@ class Interpreter:
     wraps: bool = True
 
     def run(self, program: Program, args: Sequence[Any], accounts: Sequence[Account]) -> Outputs:
-        jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+        jaxpr: Program = getattr(program, "jaxpr", program)
+        consts = getattr(program, "consts", ())
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
         ledger = dict(zip(jaxpr.invars, accounts, strict=True))
 
@@ -134,15 +135,18 @@ class Interpreter:
         hidden = blame.defined_by_library(getattr(program, "jaxpr", program))
         line = blame.user_line(equation)
 
-        def located(entry: Account) -> Account:
-            if not isinstance(entry, Dense):
-                return entry
+        def located(entry: Dense) -> Dense:
             is_given = any(isinstance(x, Dense) and x == entry for x in accounts)
             if entry.line and (is_given or not hidden):
                 return entry
             return Dense(entry.operation, line or entry.line)
 
-        return results, list(map(located, entries))
+        def relocated(entry: Account) -> Account:
+            if isinstance(entry, Stack):
+                return dataclasses.replace(entry, as_one_table=located(entry.as_one_table))
+            return located(entry) if isinstance(entry, Dense) else entry
+
+        return results, list(map(relocated, entries))
 
     def _cond(self, equation: Equation, args: list[Any], accounts: list[Account]) -> Outputs:
         programs, avals = equation.params["branches"], [x.aval for x in equation.outvars]

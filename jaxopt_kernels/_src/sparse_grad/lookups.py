@@ -4,6 +4,7 @@ The gradient of a gather is a scatter-add, that of a slice is a pad, and that of
 a dynamic update. Each function here returns None if the operation spans the whole of axis 0.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -57,18 +58,20 @@ def scattered_rows(
     return _terms(jnp.where(inside.reshape(count, 1), ids, -1).ravel(), block, shape[0])
 
 
-def without_stack(params: dict[str, Any]) -> dict[str, Any] | None:
-    """For a scatter into a stack of tables, that into their sum. `vmap` makes the first."""
+def without_stack(params: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    """For a scatter into a stack of tables, as `vmap` makes: its depth, and that into their sum."""
     numbers = params["dimension_numbers"]
-    depth = len(numbers.operand_batching_dims)
-    if sorted(numbers.operand_batching_dims) != list(range(depth)):
-        return None
+    depth = next(d for d in itertools.count() if d not in numbers.operand_batching_dims)
+    pairs = zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
+    within = {d - depth: own for d, own in pairs if d > depth}
     unstacked = lax.ScatterDimensionNumbers(
         numbers.update_window_dims,
         tuple(d - depth for d in numbers.inserted_window_dims),
         tuple(d - depth for d in numbers.scatter_dims_to_operand_dims),
+        tuple(within),
+        tuple(within.values()),
     )
-    return params | {"dimension_numbers": unstacked}
+    return depth, params | {"dimension_numbers": unstacked}
 
 
 def padded_rows(shape: tuple[int, ...], values: jax.Array, config: Any) -> Terms | None:

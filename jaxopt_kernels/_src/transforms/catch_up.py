@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -197,6 +197,7 @@ def _by_parameter(params: Params, rows: PyTree) -> list[tuple[Path, jax.Array, P
     def walk(path: Path, param: PyTree, ids: PyTree) -> None:
         if ids is None:
             return
+        structure: Any
         children, structure = jax.tree.flatten_with_path(param, lambda x: x is not param)
         if jax.tree_util.treedef_is_leaf(structure) and children:
             return found.append((path, param, ids))
