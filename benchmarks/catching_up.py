@@ -110,13 +110,14 @@ def _by_size(rows: int) -> Workload:
     return Workload(name, None, contenders, case, compact=True, calls=10)
 
 
-def _graph(steps: int) -> np.ndarray:
+def _graph(steps: int, order: int) -> np.ndarray:
     """Heads, relations, true tails and random ones. A relation links entities of one class."""
     rng, shape = np.random.default_rng(0), (steps, TRIPLES)
     heads, relations = zipf.ids(ENTITIES, shape), rng.integers(RELATIONS, size=shape)
     classes = 10 + relations
     tails = zipf.ids(ENTITIES - 2 * RELATIONS, shape, 2) // classes * classes + heads % classes
-    return np.stack([heads, relations, tails, rng.integers(ENTITIES, size=shape)], 1)
+    batches = np.stack([heads, relations, tails, rng.integers(ENTITIES, size=shape)], 1)
+    return np.random.default_rng(order).permutation(batches) if order else batches
 
 
 def _link_prediction(params: Any, t: Any, graph: Any) -> Any:
@@ -135,25 +136,26 @@ def _idle_rows(table: Any, t: Any, _: Any) -> Any:
 
 
 def _distance(
-    name: str, optimizer: str, bound: float, calls: int, build: Callable[[str], Runner]
+    name: str, case: str, bound: float, calls: int, build: Callable[[str], Runner]
 ) -> Workload:
     contenders = [
         Contender(form, functools.partial(build, form), targets)
         for form, targets in [(DENSE, ()), (CAUGHT_UP, [Target(bound, DISTANCE)]), (LAZY, ())]
     ]
-    return Workload(name, None, contenders, optimizer, tolerance=math.inf, checked_steps=calls)
+    return Workload(name, None, contenders, case, tolerance=math.inf, checked_steps=calls)
 
 
-def _after_training(optimizer: str) -> Workload:
+def _after_training(optimizer: str, order: int = 0) -> Workload:
     def start() -> Any:
         return [zipf.table(rows, 32) * np.float32(0.3) for rows in (ENTITIES, RELATIONS)]
 
     def build(form: str) -> Runner:
         rate = _schedule({"LAMB": 0.01, "AdamW": 0.01, "momentum": 1.0}[optimizer], 2000)
-        return _runner(form, optimizer, rate, _link_prediction, start, lambda: _graph(2000))
+        return _runner(form, optimizer, rate, _link_prediction, start, lambda: _graph(2000, order))
 
     name = "Catching up, 2,000 steps of link prediction"
-    return _distance(name, optimizer, 5e-3 if optimizer == "LAMB" else 1e-3, 2000, build)
+    case = f"{optimizer}, shuffle {order}" if order else optimizer
+    return _distance(name, case, 5e-3 if optimizer == "LAMB" else 1e-3, 2000, build)
 
 
 def _after_long(optimizer: str) -> Workload:
@@ -169,4 +171,6 @@ def workloads() -> Iterator[Workload]:
     yield from map(_speed, ("LAMB", "AdamW"))
     yield from map(_by_size, (1_000, 10_000, 30_000, 100_000))
     yield from map(_after_training, OPTIMIZERS)
+    # Adam's distance depends on the order of the batches: one row can make up most of it.
+    yield from (_after_training("AdamW", order) for order in (1, 2))
     yield from map(_after_long, OPTIMIZERS)

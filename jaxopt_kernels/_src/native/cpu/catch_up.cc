@@ -110,24 +110,16 @@ void CatchUp(Call& call, const Step<T>& step, int slot_count) {
     TileWalk<T> moving(call.max_isa, step, leaf, {false, moves, false, moves, true}, 1);
     T sums[kFactors][kFactors][kLanes] = {};
     const int32_t now = step.steps[0], stamp = step.steps[1];
-    const int64_t end = chunk.begin + chunk.size;
-    for (int64_t i = chunk.begin; i < end; ++i) __builtin_prefetch(leaf.row_steps + groups.Id(i));
-    for (int64_t i = chunk.begin - kRowsAhead; i < end; ++i) {
-      if (i + kRowsAhead < end) {
-        const int64_t ahead = groups.Id(i + kRowsAhead);
-        if (measures || leaf.row_steps[ahead] != now) PrefetchLeafRow(leaf, ahead);
-      }
-      if (i < chunk.begin) continue;
-      const int64_t id = groups.Id(i);
+    ForEachListedRow(leaf, groups, chunk, [&](int64_t, int64_t id) {
       const uint32_t last = std::exchange(leaf.row_steps[id], stamp);
       const T* passage = step.history + chunk.leaf * step.history_size + last % uint32_t(horizon);
       if (measures) {
         measuring.OverRow(id, nullptr,
                           [&](const Tile<T>& tile) { idle.Measure(passage, horizon, tile, sums); });
       }
-      if (last == uint32_t(now)) continue;
+      if (last == uint32_t(now)) return;
       moving.OverRow(id, nullptr, [&](const Tile<T>& tile) { idle.Apply(passage, horizon, tile); });
-    }
+    });
     for (int j = 0; measures && j < kFactors; ++j) {
       for (int k = 0; k < kFactors; ++k) {
         const T* lanes = sums[std::min(j, k)][std::max(j, k)];

@@ -13,26 +13,43 @@ GroupedTables GroupLeaves(Call& call, const Step<T>& step) {
   return GroupedTables(call, terms);
 }
 
+// Asks for up to `most_bytes` of a row in each of the leaf's arrays.
 template <typename T>
-__attribute__((always_inline)) inline void PrefetchLeafRow(const Leaf<T>& leaf, int64_t id) {
-  auto fetch = [id](const Floats& array, int64_t size) __attribute__((always_inline)) {
-    const int64_t bytes = size * array.ElementBytes();
-    PrefetchRow(static_cast<const char*>(array.data) + id * bytes, bytes);
+__attribute__((always_inline)) inline void PrefetchLeafRow(const Leaf<T>& leaf, int64_t id,
+                                                           int64_t most_bytes = INT64_MAX) {
+  auto fetch = [=](const void* array, int64_t bytes) __attribute__((always_inline)) {
+    PrefetchRow(static_cast<const char*>(array) + id * bytes, std::min(bytes, most_bytes));
   };
-  fetch(leaf.param, leaf.row_size);
-  if (leaf.master) PrefetchRow(leaf.master + id * leaf.row_size, leaf.row_size * sizeof(T));
-  for (int k = 0; k < leaf.element_slots; ++k) fetch(leaf.slots[k], leaf.row_size);
-  if (leaf.Has(kByRow)) fetch(leaf.slots[0], 1);
+  fetch(leaf.param.data, leaf.row_size * leaf.param.ElementBytes());
+  if (leaf.master) fetch(leaf.master, leaf.row_size * sizeof(T));
+  for (int k = 0; k < leaf.element_slots; ++k) {
+    fetch(leaf.slots[k].data, leaf.row_size * leaf.slots[k].ElementBytes());
+  }
+  if (leaf.Has(kByRow)) fetch(leaf.slots[0].data, leaf.slots[0].ElementBytes());
 }
 
-inline constexpr int64_t kRowsAhead = 8;
+// The processor finds the pages of several rows at once only if they are asked for together.
+template <typename T>
+__attribute__((always_inline)) inline void PrefetchPages(const Leaf<T>& leaf, const Groups& groups,
+                                                         int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; ++i) {
+    PrefetchLeafRow(leaf, groups.Id(i), 1);
+    if (leaf.row_steps) __builtin_prefetch(leaf.row_steps + groups.Id(i));
+  }
+}
+
+inline constexpr int64_t kRowsAhead = 8, kPagesAtOnce = 32;
 
 // Calls visit(group, row's id) for each group of the chunk.
 template <typename T, typename Visit>
 void ForEachListedRow(const Leaf<T>& leaf, const Groups& groups, const Chunk& chunk,
                       const Visit& visit) {
   const int64_t end = chunk.begin + chunk.size;
-  for (int64_t i = chunk.begin - kRowsAhead; i < end; ++i) {
+  for (int64_t i = chunk.begin - kRowsAhead, asked = chunk.begin; i < end; ++i) {
+    if (asked <= i + 2 * kRowsAhead) {
+      PrefetchPages(leaf, groups, asked, std::min(asked + kPagesAtOnce, end));
+      asked += kPagesAtOnce;
+    }
     if (i + kRowsAhead < end) PrefetchLeafRow(leaf, groups.Id(i + kRowsAhead));
     if (i >= chunk.begin) visit(i, groups.Id(i));
   }

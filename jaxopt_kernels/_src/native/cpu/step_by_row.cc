@@ -19,15 +19,11 @@ void StepByRow(Call& call, const Step<T>& step) {
                           1);
     TileWalk<T> moving(call.max_isa, step, leaf, {false, true, true, true, true}, 1);
     std::vector<T> grads(kRowsAtOnce * leaf.row_size);
-    const int64_t end = chunk.begin + chunk.size,
-                  row_bytes = leaf.row_size * leaf.param.ElementBytes();
+    const int64_t end = chunk.begin + chunk.size;
     for (int64_t first = chunk.begin; first < end; first += kRowsAtOnce) {
       const int64_t count = std::min(kRowsAtOnce, end - first);
       T squares[kRowsAtOnce][kLanes] = {}, scales[kRowsAtOnce];
-      // The processor finds the pages of several rows at once only if they are asked for together.
-      for (int64_t i = first + count; i < std::min(first + 2 * count, end); ++i) {
-        __builtin_prefetch(static_cast<char*>(leaf.param.data) + groups.Id(i) * row_bytes);
-      }
+      PrefetchPages(leaf, groups, first + count, std::min(first + 2 * count, end));
       for (int64_t k = 0; k < count; ++k) {
         if (first + k + kRowsAhead < end) PrefetchLeafRow(leaf, groups.Id(first + k + kRowsAhead));
         T* grad = grads.data() + k * leaf.row_size;
