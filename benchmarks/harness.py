@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.machine import ON_CPU
+from benchmarks.machine import GLIBC, ON_CPU
 from benchmarks.results import Result, Row, title
 from benchmarks.targets import Target
 
@@ -134,9 +134,15 @@ def _rounds(workload: Workload, runners: list[Runner], rounds: int | None) -> np
     return np.array(samples)
 
 
+def _release_memory() -> None:
+    gc.collect()  # Cycles may still hold the last workload's arrays.
+    if GLIBC:
+        GLIBC.malloc_trim(0)  # It would keep gigabytes of freed leaves, which no table can reuse.
+
+
 def measure(workload: Workload, rounds: int | None = None) -> Result:
     """Without `rounds`, takes as many as fit in the time budget."""
-    gc.collect()  # Cycles may still hold the last workload's arrays.
+    _release_memory()
     probe, probe_bytes = _probe()  # First and once, so that every floor is from the same pages.
     runners = [contender.build() for contender in workload.contenders]
     gaps = {} if workload.cold else _gaps(workload, runners)

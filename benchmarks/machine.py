@@ -1,5 +1,6 @@
 """Describes the hardware and the software that a run measures."""
 
+import ctypes
 import os
 import platform
 import re
@@ -15,6 +16,7 @@ DEVICE = jax.default_backend()
 ON_CPU = DEVICE == "cpu"
 # What "auto" chooses, but raising if the kernel is missing, so that no row can be mislabelled.
 AUTO = "native" if ON_CPU else "auto"
+GLIBC = ctypes.CDLL(None) if ON_CPU and platform.libc_ver()[0] == "glibc" else None
 
 
 def hardware() -> str:

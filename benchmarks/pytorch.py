@@ -1,15 +1,13 @@
 """Runs PyTorch on the kind of device that JAX uses, if it is installed and can."""
 
 import contextlib
-import ctypes
-import platform
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import Contender, Runner
-from benchmarks.machine import ON_CPU
+from benchmarks.machine import GLIBC, ON_CPU
 
 try:
     import torch
@@ -18,7 +16,6 @@ except ImportError:
 
 AVAILABLE = torch is not None and (ON_CPU or torch.cuda.is_available())
 NOTES = [] if AVAILABLE else ["PyTorch is left out: it is missing, or cannot use this device."]
-_GLIBC = ctypes.CDLL(None) if ON_CPU and platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
@@ -40,9 +37,9 @@ def _keeping_freed_memory() -> Iterator[None]:
 
 
 def _mallopt(settings: dict[int, int]) -> None:
-    if _GLIBC:
+    if GLIBC:
         for setting in settings.items():
-            _GLIBC.mallopt(*setting)
+            GLIBC.mallopt(*setting)
 
 
 def runner(step: Callable[[], Any], outcome: Callable[[Any], list[Any]]) -> Runner:
