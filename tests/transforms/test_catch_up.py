@@ -389,14 +389,14 @@ def test_rows_as_users_bring_them():
         assert_same_bits(
             jk.catch_up(tx, state, params, {"a": ids, "b": [], "head": None}), expected
         )
-    rows = {"a": jnp.array([3, 50, ROWS + 7, -9, 2**31 - 1]), "b": None, "head": jnp.arange(2)}
+    rows = {"a": jnp.array([3, 50, ROWS + 7, -9, 2**31 - 1]), "b": None, "head": None}
     assert_close(caught_up(tx, params, state, rows), expected)
 
 
 @pytest.mark.parametrize(
     ("inner", "mask", "error", "message"),
     [
-        (optax.adam(0.1), TABLES, TypeError, "through chain.*jk.adamw"),
+        (optax.adam(0.1), TABLES, TypeError, "through a chain, as optax's.*jk.adamw"),
         (jk.skip_together(optax.adam(0.1)), TABLES, TypeError, "jk.adamw"),
         (jk.lamb(0.1, per_slice_mask=True), TABLES, ValueError, r"\['a'\].*per_slice_mask"),
         (jk.rmsprop(0.1, weight_decay=0.1), TABLES, ValueError, "rmsprop.*weight_decay_mask"),
@@ -410,6 +410,29 @@ def test_rows_as_users_bring_them():
 def test_what_cannot_catch_up(inner, mask, error, message):
     with pytest.raises(error, match=message):
         jk.lazy_rows(inner, catch_up=mask).init(start())
+
+
+def test_a_table_that_the_mask_forgot_is_named():
+    def loss(params):
+        return params["a"][jnp.arange(2)].sum() + params["b"][jnp.arange(2)].sum()
+
+    tx, params = jk.lazy_rows(jk.adamw(0.1), catch_up=TABLES | {"b": False}), start()
+    with pytest.raises(ValueError, match=r"does not mark params\['b'\].*Mark it"):
+        jk.catch_up(tx, tx.init(params), params, jk.touched_rows(loss, TABLES)(params))
+
+
+def test_ids_that_come_from_looked_up_rows_take_a_round_for_each_stage():
+    def loss(table, ids):
+        return jnp.sin(table[jnp.int32(abs(table[ids, 0]) * 40) % ROWS]).sum() + table[ids].sum()
+
+    dense = RULES["momentum"](0.1)
+    tx = jk.lazy_rows(dense, catch_up=True)
+    stale = train(tx, start()["a"], [g["a"] for g in GRADS[:6]])
+    expected, ids = caught_up(tx, *stale)[0], jnp.arange(20)
+    table, state = stale
+    for is_right in (False, True):
+        table, state = caught_up(tx, table, state, jk.touched_rows(loss, True)(table, ids))
+        assert np.isclose(loss(table, ids), loss(expected, ids), 1e-5) == is_right
 
 
 def test_wrong_calls():

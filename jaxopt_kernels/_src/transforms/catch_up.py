@@ -101,7 +101,7 @@ def _unwrapped(tx: optax.GradientTransformation) -> tuple[CaughtUpRows, MixedPre
             "catch_up needs the transformation that jk.lazy_rows(optimizer, catch_up=mask) "
             "returned, bare or inside jk.mixed_precision and jk.skip_together. An optax chain or "
             "partition hides it: pass the lazy_rows transformation itself, with the whole state "
-            "and params."
+            "and params. With inject_hyperparams, call your factory for one, with any rate."
         )
     return update, mixed
 
@@ -187,6 +187,12 @@ def _listed(
             raise type(error)(f"In rows{keystr(path)}: {error}") from None
         if path in indices:
             listed[indices[path]] = jnp.where(ids < 0, len(param), ids)
+        elif tables and path in tree.paths:
+            raise ValueError(
+                f"rows{keystr(path)} has ids, but the catch_up mask of lazy_rows does not mark "
+                f"params{keystr(path)}, so its idle rows would stand still. Mark it there. To keep "
+                "it lazy, give it None in rows, or leave it out of the mask of touched_rows."
+            )
     return listed
 
 

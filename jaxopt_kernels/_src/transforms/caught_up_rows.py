@@ -54,6 +54,8 @@ def catching_up(tx: optax.GradientTransformation, mask: Mask) -> Stepper:
         return outer
     if not isinstance(inner, Optimizer):
         name = getattr(inner, "name", None) or getattr(inner, "__qualname__", "it").split(".")[0]
+        if name == "chain":
+            name = "a chain, as optax's own optimizers are"
         raise TypeError(
             f"lazy_rows cannot catch up through {name}: it must know what an optimizer does to an "
             "idle row. Wrap jk.adamw (in place of optax.adam and adamw), jk.momentum (optax.sgd), "

@@ -39,7 +39,7 @@ def lazy_rows(
     Args:
         tx: Any optax transformation or, with `catch_up`, one of this library's optimizers.
         catch_up: The tables that catch up: a pytree (or prefix) of booleans, or a function of the
-            params that returns one. See the function `catch_up`.
+            params that returns one. See the function `catch_up`. Any other table stays lazy.
 
     Returns:
         A transformation whose state is `tx`'s own or, with `catch_up`, a `CatchUpState` around it.
