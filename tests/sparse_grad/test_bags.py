@@ -145,6 +145,19 @@ def test_input_as_users_bring_it():
     )
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32, np.uint64, np.int8])
+@pytest.mark.parametrize("count", [None, 300])
+def test_segment_ids_of_any_integer_dtype(dtype, count):
+    pooled = jk.embedding_bag(TABLE, [1, 2], np.array([1, 0], dtype), count)
+    assert_same_bits(pooled[:2], TABLE[np.array([2, 1])])
+    assert len(pooled) == (count or 2) and not pooled[2:].any()
+
+
+def test_an_id_that_counts_from_one_is_refused():
+    with pytest.raises(ValueError, match=f"holds {ROWS}, which is outside"):
+        jk.embedding_bag(TABLE, [[1, ROWS]])
+
+
 @pytest.mark.quick_only("ragged")
 @each_form
 def test_float64_and_further_derivatives(x64, form):

@@ -8,14 +8,15 @@ import numpy as np
 from jax import lax
 
 
-def checked_ids(ids: Any, num_rows: int) -> jax.Array:
+def checked_ids(ids: Any, num_rows: int, *, end_is_padding: bool = True) -> jax.Array:
     """As int32. A traced id outside the table becomes `num_rows`, and a known one raises."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids))
     # Known ids are checked in NumPy, where 64 bits have not yet been cut to 32.
     ids = integers("ids", jnp.asarray(ids) if traced else np.asarray(ids))
     if traced:
         return within(ids, -1, num_rows)
-    if (outside := ids[(ids < -1) | (ids > num_rows)]).size:
+    highest = num_rows if end_is_padding else num_rows - 1
+    if (outside := ids[(ids < -1) | (ids > highest)]).size:
         raise ValueError(
             f"ids holds {outside[0]}, which is outside a table of {num_rows} rows. Ids are never "
             f"wrapped: use 0 to {num_rows - 1}, and -1 for padding."

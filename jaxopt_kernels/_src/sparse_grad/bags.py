@@ -97,7 +97,7 @@ def _checked_bags(
     weights: ArrayLike | None,
 ) -> tuple[Bags, int | None]:
     """Bags in which all padding is `num_rows` and has no weight, and the number of segments."""
-    ids = checked_ids(given_ids, num_rows)
+    ids = checked_ids(given_ids, num_rows, end_is_padding=False)
     for name, x in {"segment_ids": segment_ids, "weights": weights}.items():
         if x is not None and np.shape(x) != ids.shape:
             raise ValueError(
@@ -125,8 +125,9 @@ def _checked_bags(
 def _checked_segments(segment_ids: ArrayLike, count: int | None) -> tuple[jax.Array, int]:
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(segment_ids))
     segments = integers("segment_ids", (jnp if traced else np).asarray(segment_ids))
-    if count is None and not traced:
-        count = int(segments.max(initial=-1)) + 1
+    if not traced:
+        segments = segments.astype(np.int64)  # An unsigned dtype has no -1.
+        count = int(segments.max(initial=-1)) + 1 if count is None else count
     if not isinstance(count, int | np.integer) or count < 0:
         raise ValueError(
             f"num_segments must be the number of bags, as a Python integer; got {count!r}. With "
