@@ -4,7 +4,9 @@ OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix jaxopt_kernels/_src/native/*/,*.cc *.h))
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix jaxopt_kernels/_src/native/*/,*.cc *.cu *.h))
+NATIVE := jaxopt_kernels/_src/native
+EMULATOR := build/emulator/libemulated.so
 FROM_SOURCE := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"
 PARALLEL := -n auto --maxprocesses 8
 
@@ -22,7 +24,7 @@ endif
 # Test workers share a GPU, and so do JAX and PyTorch in the benchmarks.
 export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 
-.PHONY: demo test test-slow test-versions test-oldest test-newest lint docs notebooks bench
+.PHONY: demo test test-slow test-cuda test-versions test-oldest test-newest lint docs notebooks bench
 .NOTPARALLEL:
 
 demo: $(call needs,demo)
@@ -36,6 +38,13 @@ test: $(call needs,test)
 
 test-slow: $(call needs,test $(if $(NO_TORCH),,slow))
 	$(PYTEST) $(PARALLEL) -m slow $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) $(ARGS)
+
+# Compiles the CUDA kernels, and runs their source on the CPU under the tests that back ends share.
+test-cuda: $(VENV)/test.installed $(VENV)/cuda.built $(EMULATOR)
+	JAX_PLATFORMS=cpu JAXOPT_KERNELS_EMULATOR=$(EMULATOR) JAXOPT_KERNELS_REQUIRE_NATIVE=1 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
+	  $(PYTEST) $(PARALLEL) $(ARGS)
 
 test-versions: test-oldest test-newest
 
@@ -54,7 +63,7 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(filter %.cc %.h,$(BUILD_INPUTS))
+	$(BIN)/clang-format --dry-run --Werror $(filter %.cc %.cu %.h,$(BUILD_INPUTS)) tests/cuda/emulated_device.*
 
 docs: $(VENV)/docs.installed
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
@@ -82,3 +91,22 @@ $(VENV)/built: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Building the kernels ..."
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	@touch $@
+
+$(VENV)/cuda.built: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Building the kernels, with nvcc too ..."
+	JAXOPT_KERNELS_CUDA=1 \
+	  NVCC_APPEND_FLAGS="--Werror=all-warnings -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,--warn-on-local-memory-usage" \
+	  $(BIN)/python -m pip install --quiet --no-deps --editable .
+	@test -f $(NATIVE)/libcuda_kernels.so || ! cat $(NATIVE)/libcuda_kernels.error
+	@touch $(VENV)/built $@
+
+EMULATOR_FLAGS := -std=c++17 -O1 -g1 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -ffp-contract=off \
+  -fsanitize=address,undefined -fno-sanitize-recover=all
+
+$(EMULATOR): $(BUILD_INPUTS) $(wildcard tests/cuda/emulated_device.*) | $(VENV)/test.installed
+	@echo "Building the CUDA kernels for the CPU ..."
+	@rm -rf $(@D) && mkdir -p $(@D)
+	cd $(@D) && ls -r $(CURDIR)/tests/cuda/*.cc $(CURDIR)/$(NATIVE)/cuda/*.cu | xargs -P 4 -n 1 \
+	  $(CXX) $(EMULATOR_FLAGS) -I $(CURDIR)/tests/cuda -I $(CURDIR)/$(NATIVE) \
+	  -isystem "$$($(abspath $(BIN))/python -c 'import jax.ffi; print(jax.ffi.include_dir())')" -x c++ -c
+	$(CXX) $(EMULATOR_FLAGS) -shared $(@D)/*.o -o $@

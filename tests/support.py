@@ -12,11 +12,15 @@ import pytest
 import jaxopt_kernels as jk
 from jaxopt_kernels._src.backend import library
 
+PLATFORM = "cuda" if library.devices("cuda") else jax.default_backend()
+BUILD = library.BUILDS.get(PLATFORM)
 # With this set, missing kernels fail the native tests instead of skipping them.
 HAS_NATIVE = bool(os.environ.get("JAXOPT_KERNELS_REQUIRE_NATIVE")) or (
-    library.why_unavailable() is None and jax.default_backend() == "cpu"
+    BUILD is not None and library.why_unavailable(PLATFORM) is None
 )
+HAS_CPU_KERNELS = HAS_NATIVE and BUILD is library.CPU
 needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="the native kernels do not run here")
+needs_cpu_kernels = pytest.mark.skipif(not HAS_CPU_KERNELS, reason="it is about the CPU's kernels")
 # "native" raises unless a kernel runs, so a test that passes with it has run one.
 NATIVE = "native" if HAS_NATIVE else "auto"
 BACKENDS = ["xla", NATIVE]

@@ -12,7 +12,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from jaxopt_kernels._src.backend import shards
+from jaxopt_kernels._src.backend import library, shards
 from jaxopt_kernels._src.backend.choice import Context, Flat, Lowered
 from jaxopt_kernels._src.backend.shards import Kernel, Owners
 from jaxopt_kernels._src.base.sharding import axes_by_dimension
@@ -39,17 +39,17 @@ class OnAutomaticAxes:
     owned: Owners
     leaf_count: int
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, platform: str) -> str | None:
         if not getattr(jax.config, "jax_use_shardy_partitioner", True):
             return "automatic axes need the Shardy partitioner, which is turned off."
-        if len(jax.devices("cpu")) < self.mesh.size:
+        if len(library.devices(platform)) < self.mesh.size:
             return "its mesh has more devices than there are."
         return None
 
-    def lower(self, context: Context, values: Lowered, whole: Flat) -> Lowered:
+    def lower(self, context: Context, values: Lowered, whole: Flat, platform: str) -> Lowered:
         # A program in which JAX sees a custom partitioning may use only one mesh, and no abstract
         # one, on any platform. So JAX sees none until here, and has not looked up the devices.
-        module, devices = context.module_context, jax.devices("cpu")[: self.mesh.size]
+        module, devices = context.module_context, library.devices(platform)[: self.mesh.size]
         without_devices: Any = module.axis_context
         axes = dataclasses.replace(
             without_devices, device_assignment=tuple(devices), abstract_mesh=self.mesh
@@ -58,12 +58,13 @@ class OnAutomaticAxes:
         module.add_keepalive(callbacks)
         module = module.replace(axis_context=axes, keepalives=callbacks.kept)
         context = context.replace(module_context=module)
-        return mlir.lower_fun(lambda *arrays: self._call(whole, arrays))(context, *values)
+        return mlir.lower_fun(lambda *arrays: self._call(whole, arrays, platform))(context, *values)
 
-    def _call(self, whole: Flat, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    def _call(self, whole: Flat, arrays: Sequence[jax.Array], platform: str) -> list[jax.Array]:
+        kernel = library.calling(library.BUILDS[platform], self.kernel)
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
         by_leaf, summary = jax.eval_shape(
-            lambda *xs: shards.call(self.kernel, self.rebuild(xs), None), *shapes
+            lambda *xs: shards.call(kernel, self.rebuild(xs), None), *shapes
         )
         results = jax.tree.leaves((by_leaf, summary))
         returned: Owners = [
@@ -79,9 +80,7 @@ class OnAutomaticAxes:
             splits = list(map(axes_by_dimension, shardings))
 
             def on_shard(_: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-                return tuple(
-                    jax.tree.leaves(shards.call(self.kernel, self.rebuild(arrays), splits))
-                )
+                return tuple(jax.tree.leaves(shards.call(kernel, self.rebuild(arrays), splits)))
 
             return (
                 mesh,
@@ -90,7 +89,7 @@ class OnAutomaticAxes:
                 shards.array_shardings(mesh, owned, shardings),
             )
 
-        args = [_fingerprint(whole, shapes), *arrays]
+        args = [_fingerprint(whole, shapes, platform), *arrays]
         # The function itself only gives the results' types: `partition` replaces it.
         call = custom_partitioning(lambda *_: tuple(jnp.zeros(x.shape, x.dtype) for x in results))
         call.def_partition(
@@ -101,10 +100,10 @@ class OnAutomaticAxes:
         return list(call(*args))
 
 
-def _fingerprint(whole: Flat, shapes: list[jax.ShapeDtypeStruct]) -> jax.Array:
+def _fingerprint(whole: Flat, shapes: list[jax.ShapeDtypeStruct], platform: str) -> jax.Array:
     """Tells calls apart in JAX's compilation cache, which sees nothing of a callback's program."""
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        program = jax.jit(whole).trace(*shapes).lower(lowering_platforms=("cpu",)).as_text()
+        program = jax.jit(whole).trace(*shapes).lower(lowering_platforms=(platform,)).as_text()
     return jnp.asarray(np.frombuffer(hashlib.sha256(program.encode()).digest(), np.uint32))
 
 

@@ -7,7 +7,7 @@ devices are known. Differentiating or batching the primitive gives the definitio
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
@@ -37,16 +37,23 @@ def _rebuild(structure: Any, static: list[object], arrays: Sequence[jax.Array]) 
     return jax.tree.unflatten(structure, [next(rest) if x is None else x for x in static])
 
 
+class Tuned(NamedTuple):
+    """The tuned form as it was traced, and its source, for a platform that needs another trace."""
+
+    traced: Flat
+    source: Flat
+
+
 class Chooser:
     """Decides between the two forms. This one always takes the tuned form."""
 
-    def lower(self, context: Context, values: Lowered, tuned: Flat) -> Lowered | None:
+    def lower(self, context: Context, values: Lowered, tuned: Tuned) -> Lowered | None:
         """The tuned form in MLIR, or None for the definition."""
-        return mlir.lower_fun(tuned)(context, *values)
+        return mlir.lower_fun(tuned.traced)(context, *values)
 
-    def run(self, arrays: Sequence[jax.Array], tuned: Flat) -> list[jax.Array] | None:
+    def run(self, arrays: Sequence[jax.Array], tuned: Tuned) -> list[jax.Array] | None:
         """The tuned form's results outside `jit`, or None for the definition's."""
-        return tuned(*arrays)
+        return tuned.traced(*arrays)
 
     def fall_back(self, reason: str) -> None:
         """Is called before a transformation takes the definition."""
@@ -64,13 +71,17 @@ def choose(
 ) -> Result:
     """Calls one of the two on the arguments in `operands`. Neither may close over a tracer."""
     rebuild = operands.rebuild
+
+    def flat(function: Callable[..., Result]) -> Flat:
+        return lambda *arrays: jax.tree.leaves(function(*rebuild(arrays)))
+
     trace = jax.make_jaxpr(lambda *arrays: tuned(*rebuild(arrays)), return_shape=True)
     program, shapes = trace(*operands.arrays)
     results = _choice_p.bind(
         *operands.arrays,
         chooser=chooser,
-        tuned=jaxpr_as_fun(program),
-        definition=lambda *arrays: jax.tree.leaves(definition(*rebuild(arrays))),
+        tuned=Tuned(jaxpr_as_fun(program), flat(tuned)),
+        definition=flat(definition),
         transpose=transpose,
         avals=tuple(map(chooser.result_type, program.out_avals)),
     )
@@ -108,14 +119,19 @@ def with_transpose(
 
 
 def _run_eagerly(
-    *arrays: jax.Array, chooser: Chooser, tuned: Flat, definition: Flat, **_: object
+    *arrays: jax.Array, chooser: Chooser, tuned: Tuned, definition: Flat, **_: object
 ) -> list[jax.Array]:
     results = chooser.run(arrays, tuned)
     return definition(*arrays) if results is None else results
 
 
 def _lower(
-    context: Context, *values: Lowered, chooser: Chooser, tuned: Flat, definition: Flat, **_: object
+    context: Context,
+    *values: Lowered,
+    chooser: Chooser,
+    tuned: Tuned,
+    definition: Flat,
+    **_: object,
 ) -> Lowered:
     lowered = chooser.lower(context, values, tuned)
     return mlir.lower_fun(definition)(context, *values) if lowered is None else lowered

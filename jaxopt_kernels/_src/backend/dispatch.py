@@ -1,11 +1,13 @@
 """What `backend` means: when a native kernel runs in place of the XLA function that defines it."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 from jaxopt_kernels._src.backend import library, shards
@@ -17,6 +19,7 @@ from jaxopt_kernels._src.backend.choice import (
     Lowered,
     Operands,
     Result,
+    Tuned,
     choose,
 )
 from jaxopt_kernels._src.backend.placement import Layout, Placement, placement_of
@@ -73,9 +76,7 @@ def call(
     placement = placement_of(operands.arrays)
     if not use_native(backend, subject, placement, layouts):
         return xla(*args)
-    return choose(
-        _ByPlatform(backend, subject, placement, library.PLATFORMS), kernel, xla, operands
-    )
+    return choose(_ByPlatform(backend, subject, placement), kernel, xla, operands)
 
 
 def call_replicated(
@@ -105,7 +106,7 @@ def call_by_leaf(
     placement = placement_of(operands.arrays)
     if not use_native(backend, subject, placement, BY_LEAF):
         return xla(shared, leaves)
-    chooser = _ByPlatform(backend, subject, placement, library.PLATFORMS)
+    chooser = _ByPlatform(backend, subject, placement)
     if placement.layout is not Layout.WHOLE and not any(
         isinstance(x, jax.core.Tracer) for x in operands.arrays
     ):
@@ -138,7 +139,7 @@ def on_one_cpu(
     placement = placement_of(operands.arrays)
     if placement.layout is not Layout.WHOLE:
         return definition(*args)
-    return choose(_ByPlatform("auto", "", placement, ("cpu",)), tuned, definition, operands)
+    return choose(_OnOneCpu(), tuned, definition, operands)
 
 
 @dataclasses.dataclass(eq=False)
@@ -148,14 +149,27 @@ class OnXla(Chooser):
     backend: str
     subject: str
 
-    def lower(self, context: Context, values: Lowered, tuned: Flat) -> None:
+    def lower(self, context: Context, values: Lowered, tuned: Tuned) -> None:
         self.fall_back("it has no kernel.")
 
-    def run(self, arrays: Sequence[jax.Array], tuned: Flat) -> None:
+    def run(self, arrays: Sequence[jax.Array], tuned: Tuned) -> None:
         self.fall_back("it has no kernel.")
 
     def fall_back(self, reason: str) -> None:
         fall_back(self.backend, self.subject, reason)
+
+
+class _OnOneCpu(Chooser):
+    def lower(self, context: Context, values: Lowered, tuned: Tuned) -> Lowered | None:
+        module = context.module_context
+        is_alone = getattr(module.axis_context, "num_devices", None) == 1
+        if (
+            is_alone
+            and tuple(module.platforms) == ("cpu",)
+            and not module.lowering_parameters.for_export
+        ):
+            return super().lower(context, values, tuned)
+        return None
 
 
 @dataclasses.dataclass(eq=False)
@@ -163,36 +177,63 @@ class _ByPlatform(Chooser):
     backend: str
     subject: str
     placement: Placement
-    platforms: tuple[str, ...]
     partitioned: OnAutomaticAxes | None = None
 
-    def lower(self, context: Context, values: Lowered, tuned: Flat) -> Lowered | None:
+    def lower(self, context: Context, values: Lowered, tuned: Tuned) -> Lowered | None:
         module, layout = context.module_context, self.placement.layout
+        platform = " and ".join(module.platforms)
         devices = getattr(module.axis_context, "num_devices", None)
-        if not set(module.platforms) <= set(self.platforms):
-            self.fall_back(f"there is no kernel for {' and '.join(module.platforms)}.")
-        elif module.lowering_parameters.for_export:
+        if (form := self._form_for(platform, tuned)) is None:
+            return None
+        if module.lowering_parameters.for_export:
             self.fall_back("an exported program must run where this library is not installed.")
         elif layout in (Layout.WHOLE, Layout.AUTOMATIC) and devices != max(
             self.placement.mesh.size, 1
         ):
             self.fall_back("the program is for several devices, but its arrays name no mesh.")
-        elif self.partitioned and (reason := self.partitioned.obstacle()):
+        elif self.partitioned and (reason := self.partitioned.obstacle(platform)):
             self.fall_back(reason)
         elif self.partitioned:
-            return self.partitioned.lower(context, values, tuned)
+            return self.partitioned.lower(context, values, form, platform)
         else:
-            return super().lower(context, values, tuned)
+            with self._if_it_has_a_kernel(platform):
+                return mlir.lower_fun(form)(context, *values)
         return None
 
-    def run(self, arrays: Sequence[jax.Array], tuned: Flat) -> list[jax.Array] | None:
+    def run(self, arrays: Sequence[jax.Array], tuned: Tuned) -> list[jax.Array] | None:
         devices = {device for x in arrays if isinstance(x, jax.Array) for device in x.devices()}
-        if len(devices) == 1 and next(iter(devices)).platform in self.platforms:
-            return tuned(*arrays)
-        self.fall_back(
-            f"outside jit, there is no kernel for arrays on {sorted(map(str, devices))}."
-        )
+        if len(devices) != 1:
+            self.fall_back(
+                f"outside jit, there is no kernel for arrays on {sorted(map(str, devices))}."
+            )
+            return None
+        (device,) = devices
+        is_cuda = device.platform == "gpu" and device in library.devices("cuda")
+        platform = "cuda" if is_cuda else device.platform
+        if form := self._form_for(platform, tuned):
+            with self._if_it_has_a_kernel(platform):
+                return form(*arrays)
         return None
+
+    def _form_for(self, platform: str, tuned: Tuned) -> Flat | None:
+        build = library.BUILDS.get(platform)
+        if build is library.CPU:
+            return tuned.traced
+        if build is None or not (build.is_proven or self.backend == "native"):
+            self.fall_back(f"there is no kernel for {platform}.")
+        # Lowering for a platform that this process cannot run needs no library.
+        elif (reason := library.why_unavailable(platform)) and library.devices(platform):
+            self.fall_back(f"there are no kernels for {platform}: {reason}")
+        else:
+            return library.calling(build, tuned.source)
+        return None
+
+    @contextlib.contextmanager
+    def _if_it_has_a_kernel(self, platform: str) -> Iterator[None]:
+        try:
+            yield
+        except library.MissingKernel:
+            self.fall_back(f"there is no kernel for {platform}.")
 
     def fall_back(self, reason: str) -> None:
         fall_back(self.backend, self.subject, reason)

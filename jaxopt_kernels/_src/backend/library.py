@@ -1,60 +1,113 @@
 """Loads the compiled kernels, on first use: importing the package must not start a back end."""
 
+import contextvars
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxopt_kernels._src.backend import cuda
+
 INSTRUCTION_SETS = ("baseline", "AVX2", "AVX-512")
 FLOATS = tuple(map(np.dtype, (jax.dtypes.bfloat16, np.float16, np.float32, np.float64)))
-# A kernel has one name and one calling convention on all of these.
-PLATFORMS = ("cpu",)
-_LIBRARY = Path(__file__).parents[1] / "native" / "libkernels.so"
-_KERNELS = (
-    *("jk_momentum", "jk_rmsprop", "jk_adagrad", "jk_adamw", "jk_lamb"),
-    *("jk_all_finite", "jk_sum_squares", "jk_merged_squares"),
-    *("jk_merge_rows", "jk_pool_rows", "jk_look_up", "jk_take_rows", "jk_put_rows"),
-    *("jk_channel_moments", "jk_channel_cotangent_sums", "jk_channel_affine"),
-    *("jk_smooth_l1_sum", "jk_smooth_l1_grad"),
-)
+_NATIVE = Path(__file__).parents[1] / "native"
 
 Shaped = jax.Array | jax.ShapeDtypeStruct
+Result = TypeVar("Result")
+
+
+class Build(NamedTuple):
+    """One compiled library. A kernel has the same name and arguments in each."""
+
+    path: Path
+    xla_platform: str
+    kernels: tuple[str, ...]
+    is_cuda: bool
+    is_proven: bool  # Whether it has passed the tests on its hardware. Only then is it "auto".
+    remedy: str
+
+
+CUDA = Build(
+    _NATIVE / "libcuda_kernels.so",
+    "CUDA",
+    (
+        *("jk_momentum", "jk_rmsprop", "jk_adagrad", "jk_adamw", "jk_lamb"),
+        *("jk_all_finite", "jk_sum_squares", "jk_merged_squares"),
+        *("jk_merge_rows", "jk_pool_rows", "jk_take_rows", "jk_put_rows"),
+    ),
+    is_cuda=True,
+    is_proven=False,
+    remedy="Reinstall with `JAXOPT_KERNELS_CUDA=1 pip install --force-reinstall --no-deps .`.",
+)
+CPU = Build(
+    _NATIVE / "libkernels.so",
+    "cpu",
+    (
+        *(*CUDA.kernels, "jk_look_up", "jk_smooth_l1_sum", "jk_smooth_l1_grad"),
+        *("jk_channel_moments", "jk_channel_cotangent_sums", "jk_channel_affine"),
+    ),
+    is_cuda=False,
+    is_proven=True,
+    remedy="Install a C++17 compiler, then reinstall.",
+)
+BUILDS = {"cpu": CPU, "cuda": CUDA}  # By the platform that a program is lowered for.
+_called = contextvars.ContextVar("build", default=CPU)
+
+
+class MissingKernel(Exception):
+    """The build that is being called has no such kernel."""
 
 
 def load_kernels() -> None:
     """Registers the native kernels with XLA, or raises a `RuntimeError` that says why it cannot.
 
-    Tracing a step does this by itself. Call it in a process that runs a step without tracing it,
-    before loading an executable from `jax.experimental.serialize_executable`.
+    The CUDA kernels are included if they were built. Tracing a step does this by itself. Call it in
+    a process that runs a step without tracing it, before loading an executable from
+    `jax.experimental.serialize_executable`.
     """
-    if reason := why_unavailable():
+    reason = why_unavailable()
+    if not reason and CUDA.path.exists() and devices("cuda"):
+        reason = why_unavailable("cuda")
+    if reason:
         raise RuntimeError(f"The native kernels are not available: {reason}")
 
 
-@functools.cache
-def _open() -> ctypes.CDLL:
-    return ctypes.CDLL(str(_LIBRARY))
+def devices(platform: str) -> list[jax.Device]:
+    try:
+        return jax.devices(platform)
+    except RuntimeError:  # JAX has no such back end here.
+        return []
 
 
-@functools.cache
-def why_unavailable() -> str | None:
+def why_unavailable(platform: str = "cpu") -> str | None:
     """Registers the kernels with XLA. Returns None if that worked, and otherwise the reason."""
-    if not _LIBRARY.exists():
-        report = _LIBRARY.with_name("build_error.txt")
+    return _register(BUILDS[platform])
+
+
+@functools.cache
+def _open(build: Build) -> ctypes.CDLL:
+    return ctypes.CDLL(str(build.path))
+
+
+@functools.cache
+def _register(build: Build) -> str | None:
+    if not build.path.exists():
+        report = build.path.with_suffix(".error")
         if report.exists():
-            reason = report.read_text(encoding="utf-8")
-            return f"at installation, {reason}. Install a C++17 compiler, then reinstall."
+            return f"at installation, {report.read_text(encoding='utf-8')}. {build.remedy}"
         return "this source tree was never built. Run `pip install -e .` in it."
     try:
-        # With the back end up, a rejected handler raises here and not in some later jnp call.
-        jax.local_devices(backend="cpu")
-        for name in _KERNELS:
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_open()[name]), platform="cpu")
+        # With the back ends up, a rejected handler raises here and not in some later jnp call.
+        jax.local_devices()
+        for name in build.kernels:
+            handler = jax.ffi.pycapsule(_open(build)[name])
+            jax.ffi.register_ffi_target(name, handler, platform=build.xla_platform)
     except (OSError, AttributeError, RuntimeError) as error:
         return f"they could not be loaded: {error}"
     return None
@@ -62,7 +115,20 @@ def why_unavailable() -> str | None:
 
 def instruction_set() -> int:
     """The index in INSTRUCTION_SETS of the widest set this processor has."""
-    return int(_open().jk_best_isa())
+    return int(_open(CPU).jk_best_isa())
+
+
+def calling(build: Build, function: Callable[..., Result]) -> Callable[..., Result]:
+    """The function, with its calls of kernels written for this build."""
+
+    def wrapped(*args: object) -> Result:
+        token = _called.set(build)
+        try:
+            return function(*args)
+        finally:
+            _called.reset(token)
+
+    return wrapped
 
 
 def call(
@@ -74,6 +140,7 @@ def call(
     dtype: DTypeLike = np.float32,
     options: Mapping[str, int | Sequence[int]] | None = None,
     in_place: Mapping[int, int] | None = None,
+    work: cuda.Work | None = None,
 ) -> list[jax.Array]:
     """The bare call of a kernel. Its C++ side is native/ffi/arguments.h.
 
@@ -83,11 +150,20 @@ def call(
         results: Their shapes and dtypes. Under `shard_map` the results count as replicated, so the
             caller must mark those that are not.
         numbers: Scalars, which may be traced.
-        dtype: The dtype in which the numbers cross.
+        dtype: The dtype of its arithmetic, in which the numbers cross.
         options: Integers that are fixed when the program is traced.
         in_place: For each operand that a result overwrites, that result's index.
+        work: What it goes over, which a GPU must know beforehand.
     """
-    options = {"max_isa": instruction_set(), **(options or {})}
+    build, count, options = _called.get(), len(results), dict(options or {})
+    if name not in build.kernels:
+        raise MissingKernel(name)
+    if build.is_cuda:
+        work = work or cuda.Work()
+        sorted_ids, options["first_keys"] = cuda.sorted_ids(work)
+        operands, results = [*operands, *sorted_ids], [*results, cuda.scratch(work, dtype)]
+    else:
+        options["max_isa"] = instruction_set()
     attributes: dict[str, object] = {k: np.array(x, np.int64, ndmin=1) for k, x in options.items()}
     aliases = {operand + bool(numbers): result for operand, result in (in_place or {}).items()}
     if numbers:
@@ -95,4 +171,4 @@ def call(
         operands = [jnp.asarray(list(numbers.values()), dtype), *operands]
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     kernel = jax.ffi.ffi_call(name, shapes, input_output_aliases=aliases)
-    return list(kernel(*operands, **attributes))
+    return list(kernel(*operands, **attributes))[:count]

@@ -20,7 +20,7 @@ from jax import lax
 from jaxopt_kernels._src.base.collectives import surely_split_axes
 from jaxopt_kernels._src.base.types import Scalar
 from jaxopt_kernels._src.engine import rounding
-from jaxopt_kernels._src.engine.idling import Idling, Passage, Rates
+from jaxopt_kernels._src.engine.idling import FACTORS, Idling, Passage, Rates
 from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored, Visit
 from jaxopt_kernels._src.engine.skipping import unless_skipped
 
@@ -106,8 +106,9 @@ def step_rows(
     history = jnp.stack(now.extended(jnp.unstack(history, axis=1), before, rates), 1)
     if measures:
         # Only the first factor, the parameter, changes by more than fading.
-        pull = (lr[:, None] * pull * kept).at[:, 0].add(lr * lr * change_squared / 2)
-        moved = (idle * kept[:, None] * kept[:, :, None]).at[:, 0].add(pull).at[:, :, 0].add(pull)
+        pull = lr[:, None] * pull * kept + _in_first_factor(lr * lr * change_squared / 2)
+        gained = _in_first_factor(pull)
+        moved = idle * kept[:, None] * kept[:, :, None] + gained + gained.mT
         stepped = list(map(Stored.after, leaves, outcomes))
         outcomes, listed = _measured(arithmetic, step, stepped, steps, now)
         products = moved + listed
@@ -161,6 +162,11 @@ def _measured(
     outcomes, products = arithmetic.catch_up(step, leaves, Visit(steps, None, start, True))
     assert products is not None
     return outcomes, products
+
+
+def _in_first_factor(x: jax.Array) -> jax.Array:
+    """x with a new axis 1, along which the other factors get zeros."""
+    return jnp.pad(x[:, None], [(0, 0), (0, FACTORS - 1), *[(0, 0)] * (x.ndim - 1)])
 
 
 def _vector(numbers: list[Scalar], step: Step) -> jax.Array:

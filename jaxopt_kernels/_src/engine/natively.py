@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_kernels._src.backend import library
+from jaxopt_kernels._src.backend import cuda, library
 from jaxopt_kernels._src.backend.placement import Layout, Placement
 from jaxopt_kernels._src.base.arguments import is_known
 from jaxopt_kernels._src.base.collectives import axis_names, marked_varying, varying_axes
@@ -132,7 +132,7 @@ class _Call:
         if step.clip is not None:
             self.numbers |= {"clip_shrink": step.clip.shrink, "clip_factor": step.clip.factor}
         scaled = not all(is_known(leaf.lr_scale, 1) for leaf in leaves)
-        self.options: dict[str, int | Sequence[int]] = {"scaled": scaled}
+        self.options: dict[str, int | Sequence[int]] = {"scaled": scaled, **step.rule.form()}
         self.shared: list[jax.Array] = []
         self.run_starts: list[jax.Array | None] = [None] * len(leaves)
         if step.noise_key is not None:
@@ -174,7 +174,9 @@ class _Call:
             results += [self._array(leaf.param.shape)] * change + [self._array(())] * ratio
             expected.append((change, ratio))
             flags.append(_flags(leaf, starts is not None, change, ratio, has_terms))
-        layouts = [n for leaf in self.leaves if has_terms for n in leaf.terms.layout()]
+        tables = [leaf.terms for leaf in self.leaves if has_terms]
+        measured = [leaf for leaf in self.leaves if leaf.traits.has_ratio]
+        sums = FACTORS * (FACTORS + 1) // 2 if catches_up else 2 * bool(measured)
         summary, *arrays = library.call(
             f"jk_{self.step.rule.name}",
             operands,
@@ -187,9 +189,10 @@ class _Call:
                 "phase": phase,
                 "by_row": by_row,
                 "flags": flags,
-                "terms": layouts,
+                "terms": [n for terms in tables for n in terms.layout()],
             },
             in_place=in_place,
+            work=cuda.Work(tables, [x.param.size for x in measured if not has_terms], sums),
         )
 
         rest, outcomes, ratios = iter(arrays), [], []

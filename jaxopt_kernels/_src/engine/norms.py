@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.backend import dispatch, library
+from jaxopt_kernels._src.backend import cuda, dispatch, library
 from jaxopt_kernels._src.base.arguments import as_dtype
 from jaxopt_kernels._src.base.collectives import any_shard, marked_varying, split_axes, varying_axes
 from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient, real_dtype
@@ -51,9 +51,8 @@ def any_nonfinite(arrays: Arrays, backend: str) -> jax.Array:
         return jnp.int32(~functools.reduce(jnp.logical_and, flags, jnp.asarray(True)))
 
     def in_kernel(arrays: list[jax.Array]) -> jax.Array:
-        return jnp.int32(
-            ~library.call("jk_all_finite", arrays, [jax.ShapeDtypeStruct((), bool)])[0]
-        )
+        result = jax.ShapeDtypeStruct((), bool)
+        return jnp.int32(~library.call("jk_all_finite", arrays, [result], work=_work(arrays))[0])
 
     def of_tables(tables: list[Terms]) -> jax.Array:
         dtype = compute_dtype(*{x.dtype for x in tables})
@@ -90,7 +89,12 @@ def norm_of(arrays: Arrays, axis_name: AxisName, backend: str) -> Norm:
     def in_kernel(arrays: list[jax.Array]) -> jax.Array:
         result = jax.ShapeDtypeStruct((2,), dtype)
         return library.call(
-            "jk_sum_squares", arrays, [result], numbers={"shrink": tiny}, dtype=dtype
+            "jk_sum_squares",
+            arrays,
+            [result],
+            numbers={"shrink": tiny},
+            dtype=dtype,
+            work=_work(arrays),
         )[0]
 
     of_tables = functools.partial(row_kernels.merged_squares, shrink=tiny, dtype=dtype)
@@ -127,6 +131,10 @@ def clip_to(limit: Scalar, norm: Norm) -> Clip:
     return Clip(
         jnp.where(huge, _SHRINK, jnp.ones_like(size)), jnp.where(within, 1, limit / divisor)
     )
+
+
+def _work(arrays: list[jax.Array]) -> cuda.Work:
+    return cuda.Work(sizes=[x.size for x in arrays], sums=2)
 
 
 def _tiny(dtype: np.dtype) -> float:

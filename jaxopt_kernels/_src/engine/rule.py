@@ -92,6 +92,10 @@ class Rule(abc.ABC):
     def idling(self) -> Idling | None:
         """What it does to a row without a gradient, or None if it does nothing."""
 
+    def form(self) -> dict[str, int]:
+        """The options that say which of its kernels is meant, if it has several."""
+        return {}
+
     def why_not_catch_up(self, decays: bool) -> str | None:
         """Why `idling` does not hold for a leaf, and what to do about it."""
         return None

@@ -84,14 +84,15 @@ class RMSProp(Rule):
 
     def numbers(self) -> dict[str, Scalar]:
         velocity = self.velocity or Velocity(0.0, nesterov=False, lr_in_momentum=False)
-        forms = {"centered": self.centered, "has_velocity": self.velocity is not None}
         return {
             "rho": self.rho,
             "one_minus_rho": 1 - self.rho,
-            **forms,
             **self.root.numbers(),
             **velocity._asdict(),
         }
+
+    def form(self) -> dict[str, int]:
+        return {"centered": self.centered, "has_velocity": self.velocity is not None}
 
     def idling(self) -> Fading:
         return Fading(self.rho, self.velocity and Coasting(self.velocity))

@@ -1,10 +1,10 @@
-"""The Python side of merge_rows.cc, pool_rows.cc, look_up.cc and move_rows.cc."""
+"""The Python side of the kernels that merge, pool, look up and move rows."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._src.backend import library
+from jaxopt_kernels._src.backend import cuda, library
 from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
 from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.rows.terms import Terms
@@ -12,7 +12,7 @@ from jaxopt_kernels._src.rows.terms import Terms
 
 def merge(terms: Terms) -> tuple[jax.Array, jax.Array]:
     ids = jax.ShapeDtypeStruct((terms.most_rows,), np.int32)
-    distinct, sums = _call("jk_merge_rows", terms, ids, _sums(terms, terms.most_rows))
+    distinct, sums = _call("jk_merge_rows", terms, ids, _sums(terms, terms.most_rows), ranks=True)
     return (
         marked_varying(distinct, varying_axes(terms.ids)),
         marked_varying(sums, varying_axes(terms)),
@@ -34,6 +34,7 @@ def merged_squares(tables: list[Terms], shrink: float, dtype: np.dtype) -> jax.A
         numbers={"shrink": shrink},
         dtype=dtype,
         options={"terms": [n for terms in tables for n in terms.layout()]},
+        work=cuda.Work(tables, sums=2),
     )
     return marked_varying(sums, varying_axes(tables))
 
@@ -63,5 +64,14 @@ def _sums(terms: Terms, count: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((count, *terms.row_shape), compute_dtype(terms.dtype))
 
 
-def _call(name: str, terms: Terms, *results: jax.ShapeDtypeStruct) -> list[jax.Array]:
-    return library.call(name, terms.operands(), results, options={"terms": terms.layout()})
+def _call(
+    name: str, terms: Terms, *results: jax.ShapeDtypeStruct, ranks: bool = False
+) -> list[jax.Array]:
+    return library.call(
+        name,
+        terms.operands(),
+        results,
+        dtype=results[-1].dtype,
+        options={"terms": terms.layout()},
+        work=cuda.Work([terms], ranks=ranks),
+    )

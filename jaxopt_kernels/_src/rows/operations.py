@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.choice import Result, opaque
@@ -54,13 +55,24 @@ def _merge(terms: Terms) -> tuple[jax.Array, jax.Array]:
     ids, rows, size, padding = terms.ids, terms.rows(), terms.most_rows, terms.num_rows
     assert ids is not None
     ids = within(ids, 0, padding)
-    # Sorting the ids alone and looking each one up is much cheaper than sorting pairs.
-    ordered = jnp.sort(ids, stable=False)
-    rank = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) != 0, dtype=ids.dtype)
-    distinct = jnp.full_like(ids[:size], padding)
-    distinct = distinct.at[rank].set(ordered, indices_are_sorted=True, mode="drop")
-    ids = ids[: len(rows)]
-    segments = jnp.where(ids < padding, jnp.searchsorted(distinct, ids), size)
+
+    def ranked(ordered: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rank = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) != 0, dtype=ids.dtype)
+        distinct = jnp.full_like(ids[:size], padding)
+        return distinct.at[rank].set(ordered, indices_are_sorted=True, mode="drop"), rank
+
+    def by_search(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+        distinct, _ = ranked(jnp.sort(ids, stable=False))
+        return distinct, jnp.searchsorted(distinct, ids[: len(rows)]).astype(ids.dtype)
+
+    def by_pairs(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+        ordered, order = lax.sort((ids, lax.iota(ids.dtype, len(ids))), is_stable=False, num_keys=1)
+        distinct, rank = ranked(ordered)
+        return distinct, jnp.zeros_like(ids).at[order].set(rank, unique_indices=True)[: len(rows)]
+
+    # A CPU sorts pairs slowly. Elsewhere a search is the slow part, as a loop of launches.
+    distinct, places = lax.platform_dependent(ids, cpu=by_search, default=by_pairs)
+    segments = jnp.where(ids[: len(rows)] < padding, places, size)
     return distinct, jax.ops.segment_sum(rows, segments, size)
 
 

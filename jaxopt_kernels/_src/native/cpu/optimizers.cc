@@ -1,7 +1,5 @@
 // Each optimizer's kernel: its arithmetic from math/, in loops over a tile.
-#include "../math/adagrad.h"
-#include "../math/adam.h"
-#include "../math/rmsprop.h"
+#include "../ffi/rules.h"
 #include "tile.h"
 
 namespace jk {
@@ -90,41 +88,28 @@ class AdamLoops final : public Loops<T, Adam<T>>, public MeasuringRule<T> {
 };
 
 template <typename T, typename Rule>
-void StepBy(Call& call) {
-  StepLeaves<T>(call, Rule::kSlots, Loops<T, Rule>(call));
-}
-
-template <template <typename> class Rule>
-void StepInEitherPrecision(Call& call) {
-  call.IsDouble() ? StepBy<double, Rule<double>>(call) : StepBy<float, Rule<float>>(call);
-}
-
-template <bool kCentered, bool kHasVelocity>
-void StepRmsPropWith(Call& call) {
-  call.IsDouble() ? StepBy<double, RmsProp<double, kCentered, kHasVelocity>>(call)
-                  : StepBy<float, RmsProp<float, kCentered, kHasVelocity>>(call);
-}
-
-void StepRmsProp(Call& call) {
-  const bool centered = call.Number("centered") != 0, velocity = call.Number("has_velocity") != 0;
-  if (centered)
-    return velocity ? StepRmsPropWith<true, true>(call) : StepRmsPropWith<true, false>(call);
-  velocity ? StepRmsPropWith<false, true>(call) : StepRmsPropWith<false, false>(call);
-}
+struct Stepper {
+  static void Run(Call& call) { StepLeaves<T>(call, Rule::kSlots, Loops<T, Rule>(call)); }
+};
 
 template <typename T>
-void StepAdamIn(Call& call) {
-  const AdamLoops<T> loops(call);
-  StepLeaves<T>(call, Adam<T>::kSlots, loops, &loops);
-}
+struct Stepper<T, Adam<T>> {
+  static void Run(Call& call) {
+    const AdamLoops<T> loops(call);
+    StepLeaves<T>(call, Adam<T>::kSlots, loops, &loops);
+  }
+};
 
-void StepAdam(Call& call) { call.IsDouble() ? StepAdamIn<double>(call) : StepAdamIn<float>(call); }
+void StepMomentum(Call& call) { StepBy<Stepper, Momentum>(call); }
+void StepAdagrad(Call& call) { StepBy<Stepper, Adagrad>(call); }
+void StepRmsProp(Call& call) { StepByRmsProp<Stepper>(call); }
+void StepAdam(Call& call) { StepBy<Stepper, Adam>(call); }
 
 }  // namespace
 }  // namespace jk
 
-JK_EXPORT(jk_momentum, jk::StepInEitherPrecision<jk::Momentum>);
-JK_EXPORT(jk_adagrad, jk::StepInEitherPrecision<jk::Adagrad>);
+JK_EXPORT(jk_momentum, jk::StepMomentum);
+JK_EXPORT(jk_adagrad, jk::StepAdagrad);
 JK_EXPORT(jk_rmsprop, jk::StepRmsProp);
 // One kernel, under two names for profiles: AdamW is LAMB in which no leaf has a ratio.
 JK_EXPORT(jk_adamw, jk::StepAdam);

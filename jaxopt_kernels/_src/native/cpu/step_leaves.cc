@@ -24,16 +24,37 @@ struct AllElements {
   }
 };
 
+template <typename T>
+void ReadScalars(Step<T>& step) {
+  for (size_t i = 0; i < step.leaves.size(); ++i) {
+    Leaf<T>& leaf = step.leaves[i];
+    if (step.lr_scales) leaf.lr_scale = step.lr_scales[i];
+    for (int k = 0; step.noise_key && k <= kMaxSlots; ++k) {
+      leaf.noise_keys[k] = FoldIn(*step.noise_key, leaf.salts[k]);
+    }
+  }
+}
+
+// Gives the results that repeat the summary, or that a skipped step has left unset.
+template <typename T>
+void Finish(const Step<T>& step) {
+  for (size_t i = 0; i < step.leaves.size(); ++i) {
+    const Leaf<T>& leaf = step.leaves[i];
+    if (leaf.change && step.skip) std::fill_n(leaf.change, leaf.size(), 0);
+    if (leaf.ratio) *leaf.ratio = step.summary[i];
+  }
+}
+
 }  // namespace
 
 template <typename T>
 void StepLeaves(Call& call, int slot_count, const TileRule<T>& rule,
                 const MeasuringRule<T>* measuring) {
-  const Step<T> step(call, slot_count);
-  call.Require(step.has_terms || !(step.by_row || step.phase == kCatchUp), "the call needs terms");
+  Step<T> step(call, slot_count);
   if (call.Mismatched()) return;
+  ReadScalars(step);
   std::fill_n(step.summary, step.leaves.size() * step.summary_size, step.summary_size == 1);
-  if (step.skip) return step.Finish();
+  if (step.skip) return Finish(step);
   if (step.phase == kCatchUp) {
     CatchUp(call, step, slot_count);
   } else if (step.by_row) {
@@ -44,7 +65,7 @@ void StepLeaves(Call& call, int slot_count, const TileRule<T>& rule,
     const AllElements<T> cover{step};
     Passes(step, cover, rule, measuring).Run(call);
   }
-  step.Finish();
+  Finish(step);
 }
 
 template void StepLeaves(Call&, int, const TileRule<float>&, const MeasuringRule<float>*);

@@ -11,14 +11,20 @@
 
 namespace jk {
 
+// The host cannot read a GPU's numbers without waiting for it. So there each number stands in as
+// -1 - its index, until the kernel looks it up. A default for a missing one must not be negative.
+enum class Memory { kHost, kDevice };
+
 class Arguments : public Operands {
  public:
-  Arguments(ffi::Dictionary attributes, ffi::RemainingArgs args, ffi::RemainingRets results)
-      : Operands(args, results), attributes_(attributes) {
+  Arguments(ffi::Dictionary attributes, ffi::RemainingArgs args, ffi::RemainingRets results,
+            Memory memory = Memory::kHost)
+      : Operands(args, results), attributes_(attributes), memory_(memory) {
     const auto names = attributes.get<std::string_view>("numbers");
     if (!names.has_value()) return;
     names_ = *names;
     numbers_ = AnyFloats(1 + std::count(names_.begin(), names_.end(), ' '));
+    Require(!numbers_.Is16Bit(), "the numbers have the wrong dtype");
   }
 
   // Arithmetic is in the dtype of the numbers.
@@ -28,8 +34,10 @@ class Arguments : public Operands {
     std::optional<double> found;
     for (size_t i = 0, at = 0; i < static_cast<size_t>(numbers_.size); ++i) {
       const size_t end = names_.find(' ', at);
-      if (names_.substr(at, end - at) == name)
-        numbers_.AsStored([&](auto* x) { found = Widen(x[i]); });
+      if (names_.substr(at, end - at) == name) {
+        numbers_.AsStored(
+            [&](auto* x) { found = memory_ == Memory::kHost ? Widen(x[i]) : -1.0 - i; });
+      }
       at = end + 1;
     }
     return found;
@@ -54,10 +62,13 @@ class Arguments : public Operands {
     return 0;
   }
 
+ protected:
+  Floats numbers_;
+
  private:
   ffi::Dictionary attributes_;
+  Memory memory_;
   std::string_view names_;
-  Floats numbers_;
 };
 
 }  // namespace jk

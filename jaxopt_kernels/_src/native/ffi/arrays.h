@@ -8,13 +8,17 @@ namespace jk {
 
 namespace ffi = xla::ffi;
 
+inline bool IsAligned(const void* data, size_t bytes) {
+  return reinterpret_cast<uintptr_t>(data) % bytes == 0;
+}
+
 // An array in one of the four formats.
 struct Floats {
   void* data = nullptr;
   ffi::DataType dtype = ffi::F32;
   int64_t size = 0;
 
-  bool Is16Bit() const { return dtype == ffi::BF16 || dtype == ffi::F16; }
+  JK_PORTABLE bool Is16Bit() const { return dtype == ffi::BF16 || dtype == ffi::F16; }
   int64_t ElementBytes() const { return Is16Bit() ? 2 : dtype == ffi::F64 ? 8 : 4; }
 
   // Each calls use(pointer) with a pointer of the stored type.

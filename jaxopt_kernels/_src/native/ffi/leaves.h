@@ -18,7 +18,6 @@
 namespace jk {
 
 inline constexpr int kMaxSlots = 3;
-inline constexpr int kFactors = 1 + kAdamParts;  // The products are those of p and of each part.
 
 // A split leaf's sums must cross between shards, so its step is two calls.
 enum Phase : int64_t { kWhole, kMeasure, kFinish, kCatchUp };
@@ -48,7 +47,9 @@ struct Leaf {
   const int32_t* ids = nullptr;
   // A shard is equally long runs of the whole leaf. Noise follows the index in the whole.
   const uint32_t* run_starts = nullptr;
-  uint32_t noise_keys[1 + kMaxSlots] = {};  // The parameter's, then each slot's.
+  uint32_t salts[1 + kMaxSlots] = {};  // The parameter's, then each slot's.
+  // These two follow from the values of operands, which only a CPU's kernel can read here.
+  uint32_t noise_keys[1 + kMaxSlots] = {};
   T lr_scale = 1;
   bool has_other_slots = false;  // Whether the slots are stored in a format other than T.
 
@@ -101,13 +102,24 @@ struct Leaf {
   bool Moves(bool apply) const { return change || (apply && lr_scale); }
 };
 
+template <typename T>
+struct StepNumbers {
+  T skip, lr, weight_decay, clip_shrink, clip_factor;
+
+  static StepNumbers Of(Arguments& call) {
+    return {T(call.Number("skip")), T(call.Number("lr")), T(call.Number("weight_decay")),
+            T(call.OptionalNumber("clip_shrink").value_or(1)),
+            T(call.OptionalNumber("clip_factor").value_or(1))};
+  }
+};
+
 // One call. Check call.Mismatched() before using it.
 template <typename T>
-struct Step {
-  bool apply, skip, stochastic, by_row, has_terms;
+struct Step : StepNumbers<T> {
+  bool apply, stochastic, by_row, has_terms;
   int64_t phase;
-  T lr, weight_decay, clip_shrink, clip_factor;
-  const T* total_sums = nullptr;
+  const uint32_t* noise_key = nullptr;
+  const T *lr_scales = nullptr, *total_sums = nullptr;
   // In phase kCatchUp: the steps so far, and the step that the listed rows are said to stand at.
   const int32_t* steps = nullptr;
   const T* history = nullptr;
@@ -117,22 +129,21 @@ struct Step {
   std::vector<Leaf<T>> leaves;
 
   Step(Arguments& call, int slot_count)
-      : apply(call.Option("apply")),
-        skip(call.Number("skip") != 0),
+      : StepNumbers<T>(StepNumbers<T>::Of(call)),
+        apply(call.Option("apply")),
         stochastic(call.Options("salts").size() > 0),
         by_row(call.Option("by_row")),
         has_terms(Terms::CountIn(call) > 0),
-        phase(call.Option("phase")),
-        lr(call.Number("lr")),
-        weight_decay(call.Number("weight_decay")),
-        clip_shrink(call.OptionalNumber("clip_shrink").value_or(1)),
-        clip_factor(call.OptionalNumber("clip_factor").value_or(1)) {
+        phase(call.Option("phase")) {
     const auto flags = call.Options("flags"), salts = call.Options("salts");
     const size_t count = flags.size(), arrays = 1 + slot_count;
     call.Require(phase >= kWhole && phase <= kCatchUp, "there is no such phase");
     call.Require(!stochastic || salts.size() == count * arrays, "each array needs one salt");
-    const uint32_t* key = stochastic ? call.Input<uint32_t>(1) : nullptr;
-    const T* scales = call.Option("scaled") ? call.Input<T>(count) : nullptr;
+    call.Require(!by_row || (slot_count == 1 && phase != kMeasure),
+                 "this rule or phase has no form by row");
+    call.Require(has_terms || !(by_row || phase == kCatchUp), "the call needs terms");
+    if (stochastic) noise_key = call.Input<uint32_t>(1);
+    if (call.Option("scaled")) lr_scales = call.Input<T>(count);
     if (phase == kFinish) total_sums = call.Input<T>(2 * count);
     if (phase == kCatchUp) {
       steps = call.Input<int32_t>(2);
@@ -145,18 +156,7 @@ struct Step {
       Leaf<T>& leaf = leaves.emplace_back(call, i, flags[i], slot_count, apply, phase == kCatchUp);
       call.Require(leaf.Has(kByRow) == by_row && leaf.Has(kHasTerms) == has_terms,
                    "a call's leaves must be of one kind");
-      if (scales) leaf.lr_scale = scales[i];
-      for (size_t k = 0; key && k < arrays; ++k) {
-        leaf.noise_keys[k] = FoldIn(*key, salts[i * arrays + k]);
-      }
-    }
-  }
-
-  // Gives the results that repeat the summary, or that a skipped step has left unset.
-  void Finish() const {
-    for (size_t i = 0; i < leaves.size(); ++i) {
-      if (leaves[i].change && skip) std::fill_n(leaves[i].change, leaves[i].size(), 0);
-      if (leaves[i].ratio) *leaves[i].ratio = summary[i];
+      if (stochastic) std::copy_n(salts.begin() + i * arrays, arrays, leaf.salts);
     }
   }
 };

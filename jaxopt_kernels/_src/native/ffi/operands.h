@@ -37,6 +37,12 @@ class Operands {
     return Checked(result.has_value() ? &**result : nullptr, dtype, size, "result", next_result_++);
   }
 
+  // The next result, whatever its size.
+  Floats Output(ffi::DataType dtype) {
+    auto result = results_.get<ffi::AnyBuffer>(next_result_);
+    return Output(dtype, result.has_value() ? (*result)->element_count() : 0);
+  }
+
   Floats AnyFloats(int64_t size) {
     const ffi::DataType dtype = NextDtype();
     const bool wide = dtype == ffi::F32 || dtype == ffi::F64;
@@ -82,11 +88,16 @@ class Operands {
 
   Floats Checked(const ffi::AnyBuffer* buffer, ffi::DataType dtype, int64_t size, const char* kind,
                  size_t index) {
-    if (buffer && buffer->element_type() == dtype &&
-        static_cast<int64_t>(buffer->element_count()) == size) {
-      return {buffer->untyped_data(), dtype, size};
+    const char* problem = " is missing";
+    if (buffer) {
+      const size_t width = std::clamp<size_t>(ffi::ByteWidth(dtype), 1, 8);
+      const bool fits =
+          buffer->element_type() == dtype && static_cast<int64_t>(buffer->element_count()) == size;
+      if (fits && (!size || IsAligned(buffer->untyped_data(), width))) {
+        return {buffer->untyped_data(), dtype, size};
+      }
+      problem = fits ? " is not aligned to its dtype" : " has the wrong dtype or size";
     }
-    const char* problem = buffer ? " has the wrong dtype or size" : " is missing";
     Require(false, (kind + (" " + std::to_string(index)) + problem).c_str());
     return {};
   }

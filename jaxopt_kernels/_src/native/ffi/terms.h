@@ -45,7 +45,7 @@ struct Terms {
   }
 
   // The row of `values` that term i reads, or -1.
-  int64_t Source(int64_t i) const {
+  JK_PORTABLE int64_t Source(int64_t i) const {
     const int64_t source = i >= count ? -1 : sources ? sources[i] : i;
     return source >= 0 && source < value_rows ? source : -1;
   }

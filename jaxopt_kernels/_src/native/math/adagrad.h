@@ -14,11 +14,15 @@ struct Adagrad {
   template <typename Numbers>
   explicit Adagrad(Numbers& given) : root(given) {}
 
-  T Square(Element<T> e) const { return (e.g + e.decay) * (e.g + e.decay); }
-  void Advance(Element<T> e, T* s) const { *s += Square(e); }
-  T Change(Element<T> e, const T* s) const { return -e.lr * root.Scaled(e.g + e.decay, *s); }
+  JK_PORTABLE T Square(Element<T> e) const { return (e.g + e.decay) * (e.g + e.decay); }
+  JK_PORTABLE void Advance(Element<T> e, T* s) const { *s += Square(e); }
+  JK_PORTABLE T Change(Element<T> e, const T* s) const {
+    return -e.lr * root.Scaled(e.g + e.decay, *s);
+  }
   // A row's elements share their scale, root.Scaled(1, s).
-  T ChangeInRow(Element<T> e, T scale) const { return -e.lr * ((e.g + e.decay) * scale); }
+  JK_PORTABLE T ChangeInRow(Element<T> e, T scale) const {
+    return -e.lr * ((e.g + e.decay) * scale);
+  }
 };
 
 }  // namespace jk

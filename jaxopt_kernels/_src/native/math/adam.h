@@ -25,16 +25,16 @@ struct Adam {
         debias2(given.Number("debias2")),
         eps(given.Number("eps")) {}
 
-  void Advance(Element<T> e, T* slots) const {
+  JK_PORTABLE void Advance(Element<T> e, T* slots) const {
     slots[0] = b1 * slots[0] + one_minus_b1 * e.g;
     slots[1] = b2 * slots[1] + one_minus_b2 * (e.g * e.g);
   }
 
-  T Direction(Element<T> e, const T* slots) const {
+  JK_PORTABLE T Direction(Element<T> e, const T* slots) const {
     return DivideOrZero(slots[0] * debias1, std::sqrt(slots[1] * debias2) + eps) + e.decay;
   }
 
-  T Change(Element<T> e, const T* slots) const { return -e.lr * Direction(e, slots); }
+  JK_PORTABLE T Change(Element<T> e, const T* slots) const { return -e.lr * Direction(e, slots); }
 };
 
 template <typename T>
@@ -47,7 +47,7 @@ struct TrustRatio {
         high(given.OptionalNumber("max_ratio").value_or(std::numeric_limits<T>::infinity())) {}
 
   // From the squared norms of the parameter and of its direction.
-  T Of(T pp, T uu) const {
+  JK_PORTABLE T Of(T pp, T uu) const {
     const T r = pp > 0 && uu > 0 ? std::sqrt(pp) / std::sqrt(uu) : 1;
     return std::min(std::max(r, low), high);
   }

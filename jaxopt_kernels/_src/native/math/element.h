@@ -2,6 +2,8 @@
 // the slots their new values, and Change says, from those, how far the parameter moves.
 #pragma once
 
+#include "portable.h"
+
 namespace jk {
 
 template <typename T>
@@ -13,7 +15,7 @@ struct Element {
 
 // Where eps is 0, 0/0 is 0.
 template <typename T>
-T DivideOrZero(T numerator, T denominator) {
+JK_PORTABLE T DivideOrZero(T numerator, T denominator) {
   const T quotient = numerator / denominator;
   return denominator == 0 ? 0 : quotient;
 }

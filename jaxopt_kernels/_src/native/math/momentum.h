@@ -17,10 +17,10 @@ struct Velocity {
         nesterov(given.Number("nesterov")),
         lr_in_momentum(given.Number("lr_in_momentum")) {}
 
-  T Push(T lr, T g) const { return (lr_in_momentum != 0 ? -lr : 1) * g; }
-  T Advanced(T lr, T g, T v) const { return beta * v + damping * Push(lr, g); }
+  JK_PORTABLE T Push(T lr, T g) const { return (lr_in_momentum != 0 ? -lr : 1) * g; }
+  JK_PORTABLE T Advanced(T lr, T g, T v) const { return beta * v + damping * Push(lr, g); }
 
-  T Change(T lr, T g, T v) const {
+  JK_PORTABLE T Change(T lr, T g, T v) const {
     const T ahead = beta * v + Push(lr, g);
     return (lr_in_momentum != 0 ? 1 : -lr) * (nesterov != 0 ? ahead : v);
   }
@@ -36,9 +36,13 @@ struct Momentum {
   template <typename Numbers>
   explicit Momentum(Numbers& given) : batch_size(given.Number("batch_size")), velocity(given) {}
 
-  T Gradient(Element<T> e) const { return e.g / batch_size + e.decay; }
-  void Advance(Element<T> e, T* v) const { *v = velocity.Advanced(e.lr, Gradient(e), *v); }
-  T Change(Element<T> e, const T* v) const { return velocity.Change(e.lr, Gradient(e), *v); }
+  JK_PORTABLE T Gradient(Element<T> e) const { return e.g / batch_size + e.decay; }
+  JK_PORTABLE void Advance(Element<T> e, T* v) const {
+    *v = velocity.Advanced(e.lr, Gradient(e), *v);
+  }
+  JK_PORTABLE T Change(Element<T> e, const T* v) const {
+    return velocity.Change(e.lr, Gradient(e), *v);
+  }
 };
 
 }  // namespace jk

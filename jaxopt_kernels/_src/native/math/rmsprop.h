@@ -16,7 +16,9 @@ struct RootScaling {
   explicit RootScaling(Numbers& given)
       : eps_inside(given.Number("eps_inside")), eps_outside(given.Number("eps_outside")) {}
 
-  T Scaled(T g, T s) const { return DivideOrZero(g, std::sqrt(s + eps_inside) + eps_outside); }
+  JK_PORTABLE T Scaled(T g, T s) const {
+    return DivideOrZero(g, std::sqrt(s + eps_inside) + eps_outside);
+  }
 };
 
 template <typename T, bool kCentered, bool kHasVelocity>
@@ -34,7 +36,7 @@ struct RmsProp {
         root(given),
         velocity(given) {}
 
-  void Advance(Element<T> e, T* slots) const {
+  JK_PORTABLE void Advance(Element<T> e, T* slots) const {
     const T g = e.g + e.decay;
     T &s = slots[0], &v = slots[kSlots - 1];
     if constexpr (kCentered) {
@@ -47,7 +49,7 @@ struct RmsProp {
     if constexpr (kHasVelocity) v = velocity.Advanced(e.lr, root.Scaled(g, s), v);
   }
 
-  T Change(Element<T> e, const T* slots) const {
+  JK_PORTABLE T Change(Element<T> e, const T* slots) const {
     const T scaled = root.Scaled(e.g + e.decay, slots[0]);
     return kHasVelocity ? velocity.Change(e.lr, scaled, slots[kSlots - 1]) : -e.lr * scaled;
   }

@@ -1,0 +1,111 @@
+// Exports a CUDA kernel to XLA. Its Python side is backend/cuda.py.
+//
+// A call has the operands and results that it has on a CPU, and then
+//   Operands: if it has terms with ids, those ids sorted. See listing.h.
+//   Results: scratch.
+// A handler checks them and queues launches. It reads none of them, allocates no device memory and
+// waits for nothing.
+#pragma once
+
+#include "../ffi/arguments.h"
+#include "device.h"
+
+namespace jk::cuda {
+
+inline constexpr size_t kPackBytes = 16;
+inline constexpr size_t kMostArgumentBytes = 32764;  // Since CUDA 12.1.
+
+class Call : public Arguments {
+ public:
+  Call(Stream stream, ffi::Dictionary attributes, ffi::RemainingArgs args,
+       ffi::RemainingRets results)
+      : Arguments(attributes, args, results, Memory::kDevice), stream_(stream) {}
+
+  template <typename T>
+  const T* Numbers() const {
+    return static_cast<const T*>(numbers_.data);
+  }
+
+  // Call it after taking the last other operand or result, in place of Mismatched().
+  bool IsReady() {
+    scratch_ = Output(ffi::U8);
+    return !Mismatched();
+  }
+
+  // Take all of it before any launch that writes a result.
+  template <typename T>
+  T* Scratch(int64_t count) {
+    const int64_t begin =
+        used_ + -(reinterpret_cast<uintptr_t>(scratch_.data) + used_) % kPackBytes;
+    used_ = begin + count * sizeof(T);
+    Require(used_ <= scratch_.size, "the scratch is too small");
+    if (error().failure()) return nullptr;
+    return reinterpret_cast<T*>(static_cast<char*>(scratch_.data) + begin);
+  }
+
+  // Does nothing once anything has failed.
+  template <typename Kernel>
+  void Launch(int blocks, const Kernel& kernel) {
+    static_assert(sizeof(Kernel) <= kMostArgumentBytes && std::is_trivially_copyable_v<Kernel>);
+    if (blocks && error().success() && !failure_) failure_ = Enqueue(stream_, blocks, kernel);
+  }
+
+  ffi::Error Outcome() const {
+    if (!failure_) return error();
+    return ffi::Error::Internal(std::string("a CUDA kernel could not be launched: ") + failure_ +
+                                ". Run `python -m jaxopt_kernels --check`, or use backend='xla'.");
+  }
+
+ private:
+  Stream stream_;
+  Floats scratch_;
+  int64_t used_ = 0;
+  const char* failure_ = nullptr;
+};
+
+// The number that x stands in for. See Memory.
+template <typename T>
+JK_DEVICE T LookUp(T x, const T* numbers) {
+  return x < 0 ? numbers[static_cast<int>(-1 - x)] : x;
+}
+
+// The same for each member of a struct of numbers.
+template <typename Struct, typename T>
+JK_DEVICE Struct LookUpAll(Struct result, const T* numbers) {
+  T values[sizeof(Struct) / sizeof(T)];
+  std::memcpy(values, &result, sizeof(values));
+  JK_UNROLL
+  for (T& x : values) x = LookUp(x, numbers);
+  std::memcpy(static_cast<void*>(&result), values, sizeof(values));
+  return result;
+}
+
+template <void (*kernel)(Call&)>
+ffi::Error Handle(Stream stream, ffi::Dictionary attributes, ffi::RemainingArgs args,
+                  ffi::RemainingRets results) {
+  Call call(stream, attributes, args, results);
+  kernel(call);
+  return call.Outcome();
+}
+
+template <void (*kernel)(Call&)>
+XLA_FFI_Error* HandleFrame(XLA_FFI_CallFrame* frame) {
+  // The trait lets XLA record the launches in its CUDA graphs.
+  static auto* handler = ffi::Ffi::Bind()
+                             .Ctx<StreamContext>()
+                             .Attrs()
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .To(Handle<kernel>, {ffi::Traits::kCmdBufferCompatible})
+                             .release();
+  return handler->Call(frame);
+}
+
+}  // namespace jk::cuda
+
+#define JK_EXPORT(symbol, kernel)                                          \
+  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol( \
+      XLA_FFI_CallFrame* frame) {                                          \
+    return jk::cuda::Enter(jk::cuda::HandleFrame<kernel>, frame);          \
+  }                                                                        \
+  static_assert(true)

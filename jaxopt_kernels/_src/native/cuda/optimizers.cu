@@ -1,0 +1,52 @@
+// Each optimizer's kernel: its arithmetic from math/, over every element or over listed rows.
+#include "steps.h"
+
+namespace jk::cuda {
+namespace {
+
+template <typename T>
+Elements ElementsOf(const Leaf<T>& leaf) {
+  Elements elements(leaf.grad);
+  elements.count = leaf.size();
+  if (leaf.Has(kIsSparse)) {
+    elements.is_sparse = true, elements.ids = leaf.ids, elements.id_count = leaf.id_count;
+    elements.row_size = leaf.row_size, elements.packs &= leaf.row_size % kPackSize == 0;
+  }
+  return elements;
+}
+
+template <typename T>
+void StepLeaves(Call& call, const AnyRule<T>& rule, int slot_count) {
+  const Step<T> step(call, slot_count);
+  call.Require(step.leaves.size() <= kMaxLeaves, "there are too many leaves for one call");
+  std::vector<Elements> elements;
+  std::vector<Terms> terms;
+  for (const Leaf<T>& leaf : step.leaves) {
+    step.has_terms ? terms.push_back(leaf.terms) : elements.push_back(ElementsOf(leaf));
+  }
+  const std::vector<Listing> listings = ListTables(call, terms);
+  if (!call.IsReady()) return;
+
+  if (!step.has_terms) return RunPasses(call, step, elements, rule);
+  if (step.phase == kCatchUp) return CatchUp(call, step, listings, slot_count);
+  step.by_row ? StepByRow(call, step, listings) : RunPasses(call, step, listings, rule);
+}
+
+template <typename T, typename Rule>
+struct Stepper {
+  static void Run(Call& call) { StepLeaves<T>(call, Rule(call), Rule::kSlots); }
+};
+
+void StepMomentum(Call& call) { StepBy<Stepper, Momentum>(call); }
+void StepAdagrad(Call& call) { StepBy<Stepper, Adagrad>(call); }
+void StepRmsProp(Call& call) { StepByRmsProp<Stepper>(call); }
+void StepAdam(Call& call) { StepBy<Stepper, Adam>(call); }
+
+}  // namespace
+}  // namespace jk::cuda
+
+JK_EXPORT(jk_momentum, jk::cuda::StepMomentum);
+JK_EXPORT(jk_adagrad, jk::cuda::StepAdagrad);
+JK_EXPORT(jk_rmsprop, jk::cuda::StepRmsProp);
+JK_EXPORT(jk_adamw, jk::cuda::StepAdam);
+JK_EXPORT(jk_lamb, jk::cuda::StepAdam);
