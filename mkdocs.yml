@@ -17,6 +17,7 @@ nav:
   - frameworks.md
   - recipes.md
   - backends.md
+  - gpu.md
   - scaling.md
   - performance.md
   - api.md

@@ -24,9 +24,10 @@ from benchmarks.results import Run
 
 def _workloads() -> list[Workload]:
     dense = [w for module in (optimizers, layers, resnet) for w in module.workloads()]
-    if not machine.ON_CPU:
-        dense = list(map(gpu.retarget, dense))
-    others = mesh, sparse, catching_up, recommenders, compilation
+    if machine.ON_CPU:
+        others = [mesh, sparse, catching_up, recommenders, compilation]
+    else:
+        dense, others = list(map(gpu.retarget, dense)), [mesh, gpu, recommenders, compilation]
     return dense + [w for module in others for w in module.workloads()]
 
 

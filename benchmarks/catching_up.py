@@ -31,7 +31,7 @@ def _optimizer(name: str, rate: optax.Schedule, **ours: str) -> optax.GradientTr
     return optax.chain(optax.add_decayed_weights(1e-4), optax.sgd(rate, 0.9))
 
 
-def _runner(
+def runner(
     form: str,
     optimizer: str,
     rate: optax.Schedule,
@@ -71,7 +71,7 @@ def _schedule(peak: float, steps: int) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(peak / 100, peak, steps // 20, steps, peak / 100)
 
 
-def _squared_error(table: Any, t: Any, data: Any) -> Any:
+def squared_error(table: Any, t: Any, data: Any) -> Any:
     ids, targets = data
     return ((table[ids[t % len(ids)]] - targets) ** 2).sum() / 2
 
@@ -82,7 +82,7 @@ def _on_squared_error(form: str, optimizer: str, rows: int, backend: str = AUTO)
 
     start = functools.partial(zipf.table, rows, WIDTH)
     rate = optax.cosine_decay_schedule(0.01, 4 * STEPS_TIMED)
-    return _runner(form, optimizer, rate, _squared_error, start, data, backend=backend)
+    return runner(form, optimizer, rate, squared_error, start, data, backend=backend)
 
 
 def _speed(optimizer: str) -> Workload:
@@ -151,7 +151,7 @@ def _after_training(optimizer: str, order: int = 0) -> Workload:
 
     def build(form: str) -> Runner:
         rate = _schedule({"LAMB": 0.01, "AdamW": 0.01, "momentum": 1.0}[optimizer], 2000)
-        return _runner(form, optimizer, rate, _link_prediction, start, lambda: _graph(2000, order))
+        return runner(form, optimizer, rate, _link_prediction, start, lambda: _graph(2000, order))
 
     name = "Catching up, 2,000 steps of link prediction"
     case = f"{optimizer}, shuffle {order}" if order else optimizer
@@ -161,7 +161,7 @@ def _after_training(optimizer: str, order: int = 0) -> Workload:
 def _after_long(optimizer: str) -> Workload:
     def build(form: str) -> Runner:
         start, rate = functools.partial(zipf.table, 200, 8), _schedule(1e-3, 100_000)
-        return _runner(form, optimizer, rate, _idle_rows, start, tuple, steps=100)
+        return runner(form, optimizer, rate, _idle_rows, start, tuple, steps=100)
 
     name = "Catching up, 100,000 steps on 200 rows, timed by the hundred"
     return _distance(name, optimizer, 1e-2, 1000, build)

@@ -14,7 +14,7 @@ import optax
 import jaxopt_kernels as jk
 from benchmarks import pytorch
 from benchmarks.harness import Contender, Runner, Workload, jax_runner
-from benchmarks.machine import AUTO
+from benchmarks.machine import FOR_LAYERS
 from benchmarks.pytorch import torch
 from benchmarks.targets import PEERS, Target
 
@@ -94,7 +94,7 @@ def _batch_norm(
             lambda out: [a.movedim(1, axis) if a.ndim > 1 else a for a in out],
         )
 
-    ours = functools.partial(with_ours, AUTO)
+    ours = functools.partial(with_ours, FOR_LAYERS)
     contenders = [
         in_jax("flax", with_flax),
         *pytorch.contenders("PyTorch", with_torch),

@@ -14,14 +14,16 @@ from jaxopt_kernels._src.backend import library
 jax.config.update("jax_num_cpu_devices", 2)  # For the rows on a mesh. The others use the first.
 DEVICE = jax.default_backend()
 ON_CPU = DEVICE == "cpu"
-# What "auto" chooses, but raising if the kernel is missing, so that no row can be mislabelled.
-AUTO = "native" if ON_CPU else "auto"
+_HAS_CUDA_KERNELS = bool(library.devices("cuda")) and not library.why_unavailable("cuda")
+# "native" raises if a kernel is missing, so that no row can be mislabelled.
+AUTO = "native" if ON_CPU or _HAS_CUDA_KERNELS else "auto"
+FOR_LAYERS = "native" if ON_CPU else "auto"
 GLIBC = ctypes.CDLL(None) if ON_CPU and platform.libc_ver()[0] == "glibc" else None
 
 
 def hardware() -> str:
     if not ON_CPU:
-        return jax.devices()[0].device_kind
+        return f"{jax.devices()[0].device_kind}, backend={AUTO!r}"
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     text = f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"

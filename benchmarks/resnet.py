@@ -12,7 +12,7 @@ import optax
 
 import jaxopt_kernels as jk
 from benchmarks.harness import Contender, Runner, Workload, jax_runner
-from benchmarks.machine import AUTO
+from benchmarks.machine import AUTO, FOR_LAYERS
 from benchmarks.optimizers import by_step, by_update
 from benchmarks.targets import Target
 
@@ -30,7 +30,7 @@ class BatchNorm(nn.Module):
         mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
         var = self.variable("batch_stats", "var", jnp.ones, channels)
         stats = jk.BatchNormStats(mean.value, var.value)
-        y, stats = jk.batch_norm(x, scale, bias, stats, training=True, backend=AUTO)
+        y, stats = jk.batch_norm(x, scale, bias, stats, training=True, backend=FOR_LAYERS)
         mean.value, var.value = stats
         return y
 

@@ -12,7 +12,7 @@ import optax
 import jaxopt_kernels as jk
 from benchmarks import pytorch, zipf
 from benchmarks.harness import Contender, Runner, Workload, jax_runner
-from benchmarks.machine import AUTO, ON_CPU
+from benchmarks.machine import AUTO
 from benchmarks.optimizers import RATE, optax_lamb, our_lamb
 from benchmarks.pytorch import torch
 from benchmarks.targets import Target, within
@@ -27,8 +27,8 @@ def _table(rows: int, width: int = WIDTH) -> np.ndarray:
     return zipf.table(rows, width)
 
 
-def _ids(kind: str, rows: int) -> np.ndarray:
-    rng, shape = np.random.default_rng(1), (BATCHES, BATCH)
+def ids_of(kind: str, rows: int, batch: int = BATCH) -> np.ndarray:
+    rng, shape = np.random.default_rng(1), (BATCHES, batch)
     if kind == "zipf":
         return zipf.ids(rows, shape)
     return rng.integers(rows, size=shape) if kind == "uniform" else np.full(shape, 7)
@@ -61,25 +61,26 @@ def _jax(
 
     def build() -> Runner:
         table = jnp.array(_table(rows, width), dtype)
-        fixed = jnp.array(_ids(ids, rows)), jnp.array(_targets(width))
+        fixed = jnp.array(ids_of(ids, rows)), jnp.array(_targets(width))
         carry = table, tx.init(table), jnp.int32(0)
         return jax_runner(step, carry, *fixed, outcome=lambda carry: carry[0] - _table(rows, width))
 
     return Contender(name, build, goals, computes)
 
 
-def _sparse_adam() -> Runner:
-    table, targets = pytorch.tensor(_table(ROWS), requires_grad=True), pytorch.tensor(_targets())
+def sparse_adam(rows: int = ROWS, width: int = WIDTH, batch: int = BATCH) -> Runner:
+    table = pytorch.tensor(_table(rows, width), requires_grad=True)
+    targets = pytorch.tensor(zipf.targets(batch, width))
     optimizer = torch.optim.SparseAdam([table], RATE)
-    batches = itertools.cycle(pytorch.tensor(_ids("zipf", ROWS)))
+    batches = itertools.cycle(pytorch.tensor(ids_of("zipf", rows, batch)))
 
     def step() -> None:
         optimizer.zero_grad()
-        rows = torch.nn.functional.embedding(next(batches), table, sparse=True)
-        (torch.nn.functional.mse_loss(rows, targets, reduction="sum") / 2).backward()
+        read = torch.nn.functional.embedding(next(batches), table, sparse=True)
+        (torch.nn.functional.mse_loss(read, targets, reduction="sum") / 2).backward()
         optimizer.step()
 
-    return pytorch.runner(step, lambda _: [table - pytorch.tensor(_table(ROWS))])
+    return pytorch.runner(step, lambda _: [table - pytorch.tensor(_table(rows, width))])
 
 
 def _dense(**options: Any) -> Contender:
@@ -93,7 +94,7 @@ def _lazy(
     return _jax(name, tx, *goals, **options)
 
 
-def _cpu_workloads() -> Iterator[Workload]:
+def workloads() -> Iterator[Workload]:
     yield Workload(
         "Sparse, 1M x 64 table, against dense optax",
         36 * ROWS * WIDTH,
@@ -110,7 +111,7 @@ def _cpu_workloads() -> Iterator[Workload]:
         "Sparse, lazy, against PyTorch",
         None,
         [
-            *pytorch.contenders(adam, _sparse_adam, computes="adam"),
+            *pytorch.contenders(adam, sparse_adam, computes="adam"),
             _jax("lazy_rows(optax.adam)", jk.lazy_rows(optax.adam(RATE)), computes="adam"),
             _lazy(_LAZY, Target(2, adam), computes="lazy"),
             _lazy(f'{_LAZY}, "xla"', Target(1, adam), backend="xla", computes="lazy"),
@@ -130,12 +131,3 @@ def _cpu_workloads() -> Iterator[Workload]:
             _lazy("all equal", Target(1, "uniform"), backend=backend, ids="equal"),
         ]
         yield Workload("Sparse, lazy LAMB by kind of ids", None, kinds, case, compact=True)
-
-
-def workloads() -> Iterator[Workload]:
-    if ON_CPU:
-        yield from _cpu_workloads()
-    else:
-        size: dict[str, Any] = {"rows": 10_000_000, "width": 128}
-        contenders = [_dense(**size), _lazy(_LAZY, Target(20, _DENSE), **size)]
-        yield Workload("Sparse, 10M x 128 table, against dense optax", None, contenders)

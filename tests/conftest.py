@@ -16,9 +16,15 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 # Most of the suite's time is XLA making machine code for programs that run once. These make that
 # three times as quick. CI runs without them, as users do.
-QUICK_TO_COMPILE = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_llvm_disable_expensive_passes"]
+QUICK_TO_COMPILE = [
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_llvm_disable_expensive_passes",
+]
 if jax.__version_info__ < (0, 11):
-    QUICK_TO_COMPILE += ["--xla_cpu_use_fusion_emitters=false", "--xla_backend_optimization_level=0"]
+    QUICK_TO_COMPILE += [
+        "--xla_cpu_use_fusion_emitters=false",
+        "--xla_backend_optimization_level=0",
+    ]
 
 # A collective blocks one of XLA's threads for each device, and the process aborts if it waits too
 # long. By default a small machine has no thread to spare.

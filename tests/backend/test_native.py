@@ -16,10 +16,10 @@ from devices import make_mesh
 from jax.experimental import serialize_executable
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import FACTORIES, assert_close, needs_native
+from support import BUILD, FACTORIES, PLATFORM, assert_close, needs_cpu_kernels, needs_native
 
 import jaxopt_kernels as jk
-from jaxopt_kernels._src.backend import library
+from jaxopt_kernels._src.backend import cuda, library
 from jaxopt_kernels._src.rows.terms import Terms
 
 pytestmark = needs_native
@@ -31,18 +31,21 @@ def digest():
 
 
 @pytest.mark.slow
+@needs_cpu_kernels
 def test_every_instruction_set_gives_the_same_bits(digest, monkeypatch):
     for narrower in range(library.instruction_set()):
         monkeypatch.setattr(library, "instruction_set", lambda index=narrower: index)
         assert native_workload.compile_digest()() == digest()
 
 
+@needs_cpu_kernels
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux to pin threads")
 def test_one_thread_gives_the_same_bits(digest):
     alone = subprocess.check_output([sys.executable, native_workload.__file__, "1"], text=True)
     assert alone.strip() == digest()
 
 
+@needs_cpu_kernels
 def test_from_several_python_threads(digest):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: digest(), range(16))) == {digest()}
@@ -128,6 +131,7 @@ print(round(float(deserialize_and_load(*parts, execution_devices=jax.devices()[:
 """
 
 
+@needs_cpu_kernels
 def test_a_serialized_executable_runs_in_a_new_process():
     parts = serialize_executable.serialize(jax.jit(first_step).lower(2.0).compile())
     assert (
@@ -151,7 +155,15 @@ def optimizer_call(tx):
         "operands": [*written, X],
         "results": [ONE, *written],
         "numbers": rule.numbers() | {"lr": 0.1, "weight_decay": 0.0, "skip": 0.0},
-        "options": {"apply": 1, "phase": 0, "scaled": 0, "by_row": 0, "terms": [], "flags": [0]},
+        "options": {
+            **rule.form(),
+            "apply": 1,
+            "phase": 0,
+            "scaled": 0,
+            "by_row": 0,
+            "terms": [],
+            "flags": [0],
+        },
         "in_place": {i: 1 + i for i in range(len(written))},
     }
 
@@ -161,7 +173,14 @@ def other_call(operands, results, **others):
 
 
 _CHANNELS = {"options": {"sizes": [4, 2, 1]}}
-_TERMS = {"terms": Terms(IDS, X, 4).layout()}
+
+
+def terms_call(results, *, ranks=False, **others):
+    terms = Terms(IDS, X, 4)
+    work = cuda.Work([terms], sums=2, ranks=ranks)
+    return other_call([IDS, X], results, options={"terms": terms.layout()}, work=work, **others)
+
+
 WELL_FORMED = {
     **{f"jk_{factory.__name__}": optimizer_call(factory(0.1)) for factory in FACTORIES},
     "jk_smooth_l1_sum": other_call([X, X], [ONE], numbers={"beta": 1}),
@@ -171,9 +190,9 @@ WELL_FORMED = {
     "jk_channel_moments": other_call([X], [VECTOR] * 3, **_CHANNELS),
     "jk_channel_cotangent_sums": other_call([X, X, VECTOR], [VECTOR] * 2, **_CHANNELS),
     "jk_channel_affine": other_call([X, *[VECTOR] * 3, X, VECTOR], [X], **_CHANNELS),
-    "jk_merge_rows": other_call([IDS, X], [IDS, X], options=_TERMS),
-    "jk_pool_rows": other_call([IDS, X], [X], options=_TERMS),
-    "jk_merged_squares": other_call([IDS, X], [VECTOR], numbers={"shrink": 0.5}, options=_TERMS),
+    "jk_merge_rows": terms_call([IDS, X], ranks=True),
+    "jk_pool_rows": terms_call([X]),
+    "jk_merged_squares": terms_call([VECTOR], numbers={"shrink": 0.5}),
     "jk_look_up": other_call([X, IDS], [X], options={"fills": 0, "count": 4}),
     "jk_put_rows": other_call([X, IDS, X], [X], in_place={0: 0}),
 }
@@ -181,9 +200,12 @@ WELL_FORMED = {
 
 @pytest.mark.parametrize("name", WELL_FORMED)
 def test_a_handler_returns_an_error_for_what_does_not_fit(name):
-    jk.load_kernels()
+    if name not in BUILD.kernels:
+        pytest.skip("it has no CUDA kernel")
+    assert library.why_unavailable(PLATFORM) is None
+    call = library.calling(BUILD, lambda given: jax.block_until_ready(library.call(name, **given)))
     good = WELL_FORMED[name]
-    jax.block_until_ready(library.call(name, **good))
+    call(good)
     *others, last = good["operands"]
     faults = [
         {"operands": [*others, np.ones(3, "f")]},
@@ -207,4 +229,4 @@ def test_a_handler_returns_an_error_for_what_does_not_fit(name):
         faults.append({"in_place": None})
     for fault in faults:
         with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
-            jax.block_until_ready(library.call(name, **good | fault))
+            call(good | fault)

@@ -88,6 +88,24 @@ def test_without_kernels_the_merge_has_no_loop(platform):
     assert found["sort"] and not found["while"]
 
 
+@pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
+def test_only_a_cpu_gets_what_is_written_for_its_compiler(platform):
+    def marks(tx, platform):
+        params = TABLES[0]
+        found = operations(
+            tx.update, params, jax.eval_shape(tx.init, params), params, platform=platform
+        )
+        return found["maximum"], found["minimum"], found["compare"]
+
+    for tx in (
+        jk.adamw(0.1, backend="xla"),
+        jk.momentum(0.1),
+        jk.rmsprop(0.1, centered=True, backend="xla"),
+    ):
+        assert marks(tx, platform) < marks(tx, "cpu")
+        assert marks(tx, platform)[:2] == (0, 0)
+
+
 def test_auto_leaves_a_gpu_to_xla():
     assert not dense_step(jk.lamb(0.1, **GUARDED), [(3,)], "float32")["custom_call"]
 

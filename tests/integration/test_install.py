@@ -16,6 +16,8 @@ pytestmark = pytest.mark.slow
 
 def run(*command, cwd, **variables):
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # These tests are about packaging. The others have the optimized kernels.
+    inherited |= {"CXXFLAGS": "-O0", "JAXOPT_KERNELS_CUDA": "0"}
     done = subprocess.run(
         command, cwd=cwd, env=inherited | variables, capture_output=True, text=True, timeout=1800
     )
@@ -92,8 +94,18 @@ def test_the_example_runs_on_the_native_kernels(tmp_path, source, python, packag
     [("no-such-c++", "no C++ compiler was found"), ("false", "false failed")],
 )
 def test_without_a_working_compiler_it_runs_on_xla(tmp_path, source, python, compiler, reason):
-    python("-m", "pip", "install", wheel(source, CXX=compiler))
+    variables = {"CXX": compiler, "CUDACXX": "false", "JAXOPT_KERNELS_CUDA": "1"}
+    python("-m", "pip", "install", wheel(source, **variables))
     report = python("-m", "jaxopt_kernels")
-    assert reason in report
+    assert reason in report.partition("CUDA kernels")[0]
+    assert "false failed" in report.partition("CUDA kernels")[2]
     assert 'backend="auto" runs: XLA' in report
     assert "@jk_" not in programs_of_the_readme_example(python, tmp_path / "programs")
+
+
+@pytest.mark.parametrize(("switch", "is_fetched"), [("1", True), ("", False)])
+def test_nvcc_is_fetched_only_if_it_is_asked_for_and_missing(source, switch, is_fetched):
+    code = "from setuptools import build_meta; print(build_meta.get_requires_for_build_wheel())"
+    variables = {"JAXOPT_KERNELS_CUDA": switch, "CUDACXX": "no-such-nvcc"}
+    printed = run(sys.executable, "-c", code, cwd=source, **variables)
+    assert ("nvidia-cuda-nvcc" in printed) == is_fetched

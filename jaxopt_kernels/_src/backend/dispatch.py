@@ -131,17 +131,6 @@ def call_by_leaf(
     return choose(chooser, lambda *args: shards.call(kernel, args, None), xla, operands)
 
 
-def on_one_cpu(
-    tuned: Callable[..., Result], definition: Callable[..., Result], *args: PyTree
-) -> Result:
-    """Chooses between two ways of writing a function for XLA."""
-    operands = Operands(args)
-    placement = placement_of(operands.arrays)
-    if placement.layout is not Layout.WHOLE:
-        return definition(*args)
-    return choose(_OnOneCpu(), tuned, definition, operands)
-
-
 @dataclasses.dataclass(eq=False)
 class OnXla(Chooser):
     """For an operation that has no kernel, unless it is transposed."""
@@ -157,19 +146,6 @@ class OnXla(Chooser):
 
     def fall_back(self, reason: str) -> None:
         fall_back(self.backend, self.subject, reason)
-
-
-class _OnOneCpu(Chooser):
-    def lower(self, context: Context, values: Lowered, tuned: Tuned) -> Lowered | None:
-        module = context.module_context
-        is_alone = getattr(module.axis_context, "num_devices", None) == 1
-        if (
-            is_alone
-            and tuple(module.platforms) == ("cpu",)
-            and not module.lowering_parameters.for_export
-        ):
-            return super().lower(context, values, tuned)
-        return None
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,4 +1,7 @@
-"""Ways of writing a step that keep XLA's CPU code fast, and free of large temporaries."""
+"""Ways of writing a step that keep XLA's CPU code fast, and free of large temporaries.
+
+Other platforms get the plain form: XLA's GPU compiler gains nothing from these.
+"""
 
 import functools
 import operator
@@ -9,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_kernels._src.backend.dispatch import on_one_cpu
+from jaxopt_kernels._src.backend.spellings import on_one_cpu, unless_on_cpu
 
 # A variadic reduce adds one element at a time: over 16M float32 values it is 3% off.
 _BLOCK = 1024
@@ -22,7 +25,7 @@ def after(non_negative: jax.Array, x: jax.Array) -> jax.Array:
 
     XLA overwrites state in place only when everything that reads the old value must come earlier.
     """
-    return jnp.where(non_negative < 0, 0, x)
+    return unless_on_cpu(_first, lambda x, y: jnp.where(y < 0, 0, x), x, non_negative)
 
 
 def disguised(t: jax.Array) -> jax.Array:
@@ -30,14 +33,18 @@ def disguised(t: jax.Array) -> jax.Array:
 
     It would store an expression that two passes share, which costs more than computing it twice.
     """
-    return jnp.maximum(t, 1)
+    return unless_on_cpu(_first, lambda t: jnp.maximum(t, 1), t)
 
 
 def as_product(x: jax.Array, t: jax.Array) -> jax.Array:
     """x times a 1 that XLA cannot see. It adds a large product a tenth faster than a bare array."""
-    return (
-        x * jnp.minimum(t, 1).astype(x.dtype) if isinstance(x.size, int) and x.size > _BLOCK else x
-    )
+    if not isinstance(x.size, int) or x.size <= _BLOCK:
+        return x
+    return unless_on_cpu(_first, lambda x, t: x * jnp.minimum(t, 1).astype(x.dtype), x, t)
+
+
+def _first(x: jax.Array, *_: jax.Array) -> jax.Array:
+    return x
 
 
 def fused_sums(

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.choice import Result, opaque
+from jaxopt_kernels._src.backend.spellings import unless_on_cpu
 from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.rows import kernels as native
@@ -124,9 +125,9 @@ def _add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
 
 
 def spread(ids: jax.Array, values: jax.Array, table: jax.Array, variant: int) -> jax.Array:
-    """The dense array of merged rows, as a gather. XLA does not take two variants for the same."""
-    gather = functools.partial(_spread, num_rows=len(table), variant=variant)
-    return with_result_like(table, functools.partial(opaque, gather), ids, values)
+    """The dense array of merged rows, as a gather. On a CPU, XLA keeps two variants apart."""
+    plain, own = (functools.partial(_spread, num_rows=len(table), variant=k) for k in (0, variant))
+    return with_result_like(table, functools.partial(unless_on_cpu, plain, own), ids, values)
 
 
 def _spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> jax.Array:

@@ -1,0 +1,15 @@
+"""The library that nvcc has built, as far as it can be tried without a GPU."""
+
+import ctypes
+
+import pytest
+
+from jaxopt_kernels._src.backend import library
+
+pytestmark = pytest.mark.skipif(not library.CUDA.path.exists(), reason="nvcc did not build it")
+
+
+def test_it_loads_with_every_kernel_and_no_cuda_runtime_beside_it():
+    assert library.why_unavailable("cuda") is None
+    assert b"libcudart.so" not in library.CUDA.path.read_bytes()
+    assert not hasattr(ctypes.CDLL(str(library.CUDA.path)), "cudaLaunchKernel")
