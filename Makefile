@@ -39,12 +39,14 @@ test: $(call needs,test)
 test-slow: $(call needs,test $(if $(NO_TORCH),,slow))
 	$(PYTEST) $(PARALLEL) -m slow $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) $(ARGS)
 
+EMULATED = JAX_PLATFORMS=cpu JAXOPT_KERNELS_EMULATOR=$(EMULATOR) JAXOPT_KERNELS_REQUIRE_NATIVE=1 \
+  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16
+
 # Compiles the CUDA kernels, and runs their source on the CPU under the tests that back ends share.
 test-cuda: $(VENV)/test.installed $(VENV)/cuda.built $(EMULATOR)
-	JAX_PLATFORMS=cpu JAXOPT_KERNELS_EMULATOR=$(EMULATOR) JAXOPT_KERNELS_REQUIRE_NATIVE=1 \
-	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
-	  $(PYTEST) $(PARALLEL) $(ARGS)
+	$(EMULATED) $(PYTEST) $(PARALLEL) $(or $(ARGS),-k "native or cuda or on_shards or catch_up or bags")
+	$(if $(ARGS),,$(EMULATED) $(PYTEST) $(PARALLEL) -m slow tests/backend/test_huge_leaves.py tests/backend/test_self_check.py)
 
 test-versions: test-oldest test-newest
 

@@ -20,11 +20,13 @@ HAS_NATIVE = bool(os.environ.get("JAXOPT_KERNELS_REQUIRE_NATIVE")) or (
 )
 HAS_CPU_KERNELS = HAS_NATIVE and BUILD is library.CPU
 needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="the native kernels do not run here")
+IS_EMULATED = PLATFORM == "cpu" and BUILD.is_cuda
 needs_cpu_kernels = pytest.mark.skipif(not HAS_CPU_KERNELS, reason="it is about the CPU's kernels")
 # "native" raises unless a kernel runs, so a test that passes with it has run one.
 NATIVE = "native" if HAS_NATIVE else "auto"
 BACKENDS = ["xla", NATIVE]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
+LAYER_BACKENDS = ["xla", "native" if HAS_CPU_KERNELS else "auto"]
 FACTORIES = [jk.momentum, jk.rmsprop, jk.adagrad, jk.adamw, jk.lamb]
 each_factory = pytest.mark.parametrize("factory", FACTORIES)
 

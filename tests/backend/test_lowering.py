@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import needs_native
+from support import needs_cpu_kernels
 
 import jaxopt_kernels as jk
 
@@ -165,7 +165,7 @@ def test_accelerators_get_no_custom_call_and_no_float64(name, dtype, x64):
             assert lines_with(f"custom_call|{FLOAT64}", traced, platform) == [], platform
 
 
-@needs_native
+@needs_cpu_kernels
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.has_kernel])
 def test_the_same_cases_get_a_kernel_on_the_cpu(name):
     assert lines_with(r"custom_call @jk_", trace(CASES[name].run, "float32"), "cpu")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import BUILD, HAS_NATIVE, PLATFORM, assert_close, assert_same_bits, run
+from support import BUILD, HAS_NATIVE, IS_EMULATED, PLATFORM, assert_close, assert_same_bits, run
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._src.backend import cuda, library
@@ -18,7 +18,7 @@ from jaxopt_kernels._src.rows.terms import Terms
 pytestmark = pytest.mark.skipif(
     not (HAS_NATIVE and BUILD.is_cuda), reason="needs a GPU, or `make test-cuda`"
 )
-needs_emulator = pytest.mark.skipif(PLATFORM != "cpu", reason="needs the emulator")
+needs_emulator = pytest.mark.skipif(not IS_EMULATED, reason="needs the emulator")
 SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16, "stochastic_rounding": True}
 
 

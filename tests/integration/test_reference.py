@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import BACKENDS, assert_close, each_road
+from support import BACKENDS, LAYER_BACKENDS, assert_close, each_road
 
 import jaxopt_kernels as jk
 
@@ -236,7 +236,7 @@ def test_smooth_l1(case, reduction):
 
 
 @cases("batch_norm")
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", LAYER_BACKENDS)
 def test_batch_norm(case, backend):
     a, eps, momentum = case.arrays, case.get("eps", "epsilon"), case.get("momentum")
     weights_the_batch = case.framework == "torch" or "mindspore_op" in case.name

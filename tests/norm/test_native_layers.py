@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, needs_native
+from support import assert_close, needs_cpu_kernels
 
 import jaxopt_kernels as jk
 
-pytestmark = needs_native
+pytestmark = needs_cpu_kernels
 # Rows, channels and run, around the vector width and the sides of a block.
 SHAPES = [(1, 1, 1), (7, 15, 1), (259, 1025, 1), (4099, 17, 1), (3, 65, 17), (70, 3, 1023)]
 SHAPES += [(1, 2, 70_001), (300, 5, 2), (3, 7, 200_003)]  # The last is streamed to memory.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import checkify
-from support import assert_close, assert_same_bits, each_backend, lowered, minus, needs_native
+from support import assert_close, assert_same_bits, each_backend, lowered, minus, needs_cpu_kernels
 
 import jaxopt_kernels as jk
 
@@ -111,7 +111,7 @@ def test_checkify_still_sees_an_index_outside_its_table():
     assert "out-of-bounds" in checked(TABLES, STRAY_IDS)[0].get()
 
 
-@needs_native
+@needs_cpu_kernels
 @pytest.mark.parametrize("join", [jnp.concatenate, jnp.stack])
 def test_the_program_has_two_calls_and_no_rows_for_each_table(join):
     tx = jk.lazy_rows(jk.adagrad(0.1, rowwise_mask=True, backend="native"))

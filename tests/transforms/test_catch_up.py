@@ -11,6 +11,7 @@ import pytest
 from flax import serialization
 from hypothesis import given, settings
 from support import (
+    IS_EMULATED,
     NATIVE,
     assert_close,
     assert_same_bits,
@@ -187,6 +188,7 @@ def test_a_loss_sees_the_dense_optimizer_s_rows(name, backend):
 
 
 @pytest.mark.quick_only("lamb")
+@pytest.mark.skipif(IS_EMULATED, reason="it takes ten minutes there")
 @pytest.mark.parametrize("name", ["momentum", "adamw", "lamb"])
 def test_no_drift_in_100_000_steps(name):
     """Some rows are busy, some are seen once, and the rest are idle throughout."""

@@ -17,12 +17,15 @@ struct Velocity {
         nesterov(given.Number("nesterov")),
         lr_in_momentum(given.Number("lr_in_momentum")) {}
 
-  JK_PORTABLE T Push(T lr, T g) const { return (lr_in_momentum != 0 ? -lr : 1) * g; }
+  // -lr if the flag is 1, and 1 if it is 0. Given a choice, GCC computes the rule for both.
+  static JK_PORTABLE T Rate(T lr, T flag) { return -(lr * flag + (flag - 1)); }
+
+  JK_PORTABLE T Push(T lr, T g) const { return Rate(lr, lr_in_momentum) * g; }
   JK_PORTABLE T Advanced(T lr, T g, T v) const { return beta * v + damping * Push(lr, g); }
 
   JK_PORTABLE T Change(T lr, T g, T v) const {
     const T ahead = beta * v + Push(lr, g);
-    return (lr_in_momentum != 0 ? 1 : -lr) * (nesterov != 0 ? ahead : v);
+    return Rate(lr, 1 - lr_in_momentum) * (nesterov != 0 ? ahead : v);
   }
 };
 
