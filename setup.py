@@ -32,7 +32,7 @@ CUDA_FLAGS = [
     "--fmad=false",  # rounds as the CPU does
     "--cudart=static",  # needs only the driver, whichever CUDA JAX has
 ]
-# NVIDIA's own wheels, for someone who asks for the CUDA kernels and has no toolkit.
+# NVIDIA's own wheels, for someone who asks for the CUDA kernels and has no recent toolkit.
 NVCC_WHEELS = [
     f"nvidia-{name}==13.0.*"
     for name in ("cuda-nvcc", "cuda-runtime", "cuda-crt", "cuda-cccl", "nvvm")
@@ -74,13 +74,17 @@ def build_for_cpu(library: Path) -> None:
 
 
 def find_nvcc() -> str | None:
+    """The one that was named, or the first that is new enough."""
     if named := os.environ.get("CUDACXX"):
-        return shutil.which(named)
+        return named
     homes = [os.environ.get("CUDA_HOME") or "/usr/local/cuda"]
     homes += [f"{folder}/nvidia/cu13" for folder in sys.path]
-    return shutil.which("nvcc", path=os.pathsep.join(f"{home}/bin" for home in homes)) or (
-        shutil.which("nvcc")
-    )
+    for nvcc in filter(None, map(shutil.which, [*(f"{x}/bin/nvcc" for x in homes), "nvcc"])):
+        printed = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+        release = re.search(r"release (\d+)\.(\d+)", printed)
+        if release and tuple(map(int, release.groups())) >= (12, 1):
+            return nvcc
+    return None
 
 
 def has_driver() -> bool:
@@ -94,7 +98,9 @@ def build_for_cuda(library: Path) -> None:
     if CUDA_SWITCH == "0":
         raise NotBuilt("JAXOPT_KERNELS_CUDA was 0")
     if not (nvcc := find_nvcc()):
-        raise NotBuilt("no CUDA toolkit was found")
+        raise NotBuilt("no CUDA toolkit of version 12.1 or later was found")
+    if not shutil.which(nvcc):
+        raise NotBuilt(f"CUDACXX named {nvcc}, which is not a program")
     if not CUDA_SWITCH and not has_driver():
         raise NotBuilt("no NVIDIA driver was found")
     # Machine code for each generation since Ampere, and PTX for those that nvcc does not know.

@@ -21,9 +21,11 @@ def _version(package: str) -> str:
 def _cuda_kernels() -> str:
     if reason := library.why_unavailable("cuda"):
         return f"not available: {reason}"
-    if not library.devices("cuda"):
+    if not (devices := library.devices("cuda")):
         return "built, but JAX has no CUDA device"
-    return 'loaded; backend="native" runs them'
+    if (capability := float(devices[0].compute_capability)) < 8:
+        return f"built, but they need compute capability 8.0, and this GPU has {capability}"
+    return 'loaded, for backend="native". Try them with --check'
 
 
 def _report() -> str:

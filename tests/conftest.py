@@ -14,8 +14,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
-# Most of the suite's time is XLA making machine code for programs that run once. These make that
-# three times as quick. CI runs without them, as users do.
+# Most of the suite's time is XLA making machine code for programs that run once. These more than
+# halve that. CI runs without them, as users do.
 QUICK_TO_COMPILE = [
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_llvm_disable_expensive_passes",
@@ -25,13 +25,13 @@ if jax.__version_info__ < (0, 11):
         "--xla_cpu_use_fusion_emitters=false",
         "--xla_backend_optimization_level=0",
     ]
+if not os.environ.get("STOCK_XLA"):
+    os.environ["XLA_FLAGS"] = " ".join([*QUICK_TO_COMPILE, os.environ.get("XLA_FLAGS", "")])
 
 # A collective blocks one of XLA's threads for each device, and the process aborts if it waits too
 # long. By default a small machine has no thread to spare.
 with pytest.MonkeyPatch.context() as patch:
     patch.setenv("PJRT_NPROC", str(max(8, os.cpu_count() or 1)))
-    if not os.environ.get("STOCK_XLA"):
-        patch.setenv("XLA_FLAGS", " ".join([*QUICK_TO_COMPILE, os.environ.get("XLA_FLAGS", "")]))
     jax.devices()
 
 # The CPU then has the CUDA kernels and no others. See cuda/emulated_device.cc.

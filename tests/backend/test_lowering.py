@@ -154,7 +154,7 @@ def test_the_cases_cover_every_public_function():
     assert covered == {member for member in public if not inspect.isclass(member)}
 
 
-@pytest.mark.quick_only("bfloat16-x64")
+@pytest.mark.quick_only("^(lamb|clipping|batch norm|RowSparse)-bfloat16-x64")
 @pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", CASES)

@@ -38,6 +38,7 @@ def test_every_instruction_set_gives_the_same_bits(digest, monkeypatch):
         assert native_workload.compile_digest()() == digest()
 
 
+@pytest.mark.slow
 @needs_cpu_kernels
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux to pin threads")
 def test_one_thread_gives_the_same_bits(digest):

@@ -39,6 +39,7 @@ def dense_step(tx, shapes, dtype):
     )
 
 
+@pytest.mark.quick_only("lamb")
 @pytest.mark.parametrize("make", FACTORIES)
 @pytest.mark.parametrize(
     ("dtype", "options"), [("float32", {}), ("bfloat16", SIX_BYTES)], ids=["float32", "six_bytes"]
@@ -104,6 +105,12 @@ def test_only_a_cpu_gets_what_is_written_for_its_compiler(platform):
     ):
         assert marks(tx, platform) < marks(tx, "cpu")
         assert marks(tx, platform)[:2] == (0, 0)
+
+
+@pytest.mark.parametrize(("platform", "barriers"), [("cuda", 1), ("cpu", 0)])
+def test_on_a_gpu_xla_finishes_every_gradient_before_it_writes_a_table(platform, barriers):
+    tx = jk.lazy_rows(jk.momentum(0.1, backend="xla"))
+    assert table_step(tx, False, platform)["optimization_barrier"] == barriers
 
 
 def test_auto_leaves_a_gpu_to_xla():

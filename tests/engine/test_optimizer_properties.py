@@ -124,6 +124,7 @@ def loss_after_steps(make, lr, params, grads):
     return sum(jnp.sum(jnp.sin(leaf)) for leaf in jax.tree.leaves(params))
 
 
+@pytest.mark.quick_only("centered|lamb")
 @each_optimizer_on_auto
 def test_derivatives_through_steps_match_finite_differences(make, x64):
     loss = jax.jit(functools.partial(loss_after_steps, make))

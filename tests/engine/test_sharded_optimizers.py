@@ -26,7 +26,10 @@ import jaxopt_kernels as jk
 _OPTIONS = {"weight_decay": 0.1, "skip_nonfinite": True}
 RULES = {
     "momentum": functools.partial(jk.momentum, 0.1, nesterov=True, **_OPTIONS),
-    "rmsprop": functools.partial(jk.rmsprop, 0.1, centered=True, momentum=0.9, **_OPTIONS),
+    # With a tiny eps, a last bit decides the step where the gradient and the decay cancel.
+    "rmsprop": functools.partial(
+        jk.rmsprop, 0.1, eps=1e-3, centered=True, momentum=0.9, **_OPTIONS
+    ),
     "lamb": functools.partial(jk.lamb, 0.1, **_OPTIONS),
 }
 each_rule = pytest.mark.parametrize("make", RULES.values(), ids=RULES)

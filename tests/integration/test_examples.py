@@ -7,7 +7,7 @@ import six_bytes
 import word_vectors
 
 
-@pytest.mark.quick_only("LAMB")
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", digits.RECIPES, ids=lambda recipe: recipe.name)
 def test_digits_are_learned(recipe):
     assert digits.train(recipe, epochs=6) >= 0.97
@@ -19,6 +19,7 @@ def test_smooth_l1_ignores_the_outliers():
     assert errors["squared error"] > 10 * outliers.NOISE
 
 
+@pytest.mark.slow
 def test_word_vectors_learn_from_the_default_text():
     corpus = word_vectors.Corpus(word_vectors.read_words(None), rows=20_000)
     dense, caught_up, lazy = (word_vectors.train(corpus, x, 100) for x in word_vectors.FORMS)

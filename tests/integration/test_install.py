@@ -103,9 +103,17 @@ def test_without_a_working_compiler_it_runs_on_xla(tmp_path, source, python, com
     assert "@jk_" not in programs_of_the_readme_example(python, tmp_path / "programs")
 
 
-@pytest.mark.parametrize(("switch", "is_fetched"), [("1", True), ("", False)])
-def test_nvcc_is_fetched_only_if_it_is_asked_for_and_missing(source, switch, is_fetched):
+@pytest.mark.parametrize(
+    ("switch", "release", "is_fetched"),
+    [("1", "11.5", True), ("1", "12.1", False), ("", "11.5", False)],
+)
+def test_nvcc_is_fetched_only_if_asked_for_and_needed(
+    tmp_path, source, switch, release, is_fetched
+):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f"#!/bin/sh\necho Cuda compilation tools, release {release}\n")
+    nvcc.chmod(0o755)
     code = "from setuptools import build_meta; print(build_meta.get_requires_for_build_wheel())"
-    variables = {"JAXOPT_KERNELS_CUDA": switch, "CUDACXX": "no-such-nvcc"}
-    printed = run(sys.executable, "-c", code, cwd=source, **variables)
+    variables = {"CUDACXX": "", "CUDA_HOME": str(tmp_path), "PATH": str(tmp_path)}
+    printed = run(sys.executable, "-c", code, cwd=source, JAXOPT_KERNELS_CUDA=switch, **variables)
     assert ("nvidia-cuda-nvcc" in printed) == is_fetched

@@ -139,6 +139,7 @@ def lamb_state(state, key):
     return {"moment1": state.mu[key], "moment2": state.nu[key]}
 
 
+@pytest.mark.quick_only("^step|native")
 @cases("momentum")
 @pytest.mark.parametrize("backend", BACKENDS)
 @each_road
@@ -146,6 +147,7 @@ def test_momentum(case, backend, step):
     replay(case, momentum_for(case, backend), momentum_state, step)
 
 
+@pytest.mark.quick_only("^step|native")
 @cases("rmsprop")
 @pytest.mark.parametrize("backend", BACKENDS)
 @each_road
@@ -153,6 +155,7 @@ def test_rmsprop(case, backend, step):
     replay(case, rmsprop_for(case, backend), rmsprop_state(case), step)
 
 
+@pytest.mark.quick_only("^step|native")
 @cases("lamb")
 @pytest.mark.parametrize("backend", BACKENDS)
 @each_road
@@ -235,6 +238,7 @@ def test_smooth_l1(case, reduction):
         assert_close(direct, a["dx_none"], case.tolerance)
 
 
+@pytest.mark.quick_only("native|auto")
 @cases("batch_norm")
 @pytest.mark.parametrize("backend", LAYER_BACKENDS)
 def test_batch_norm(case, backend):

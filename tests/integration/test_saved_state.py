@@ -29,6 +29,7 @@ def test_it_has_the_fields_shapes_and_dtypes_of_a_new_state(name):
     assert tuple(saved["state"]) == new["state"]._fields  # Some checkpoints go by position.
 
 
+@pytest.mark.quick_only("auto")
 @pytest.mark.parametrize("backend", ["xla", "auto"])
 @each_file
 def test_it_loads_whole_and_steps_as_it_did(name, backend):

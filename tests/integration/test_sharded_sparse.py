@@ -71,6 +71,7 @@ def check(program, lazy, mesh, table_spec, batch_spec):
     assert compiled.memory_analysis().temp_size_in_bytes <= 16 * block + 12 * shard[0] * (not lazy)
 
 
+@pytest.mark.quick_only("^(?!replicated).*Explicit")
 @each_meaning
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize(
@@ -131,6 +132,7 @@ def test_shard_map_sums_every_kind_of_look_up_over_the_shards():
     assert_close(*sharded(gradients, make_mesh(i=4), (P(), P("i")), P())(TABLE[:20], IDS // 200))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_the_methods_of_a_split_row_sparse(kind):
     def results(table, ids, values):

@@ -34,6 +34,7 @@ class VariantsTest(chex.TestCase):
         assert_close(self.variant(train)(jnp.array([9999.0, 10001]))[0], [-0.999995, 0.999995])
 
 
+@pytest.mark.slow
 @given(
     shape=st.sampled_from([(6, 3), (2, 3, 5), (3, 2, 4, 3), (2, 3, 2, 2, 3)]),
     axis=st.sampled_from([-1, 0, 1, -2]),

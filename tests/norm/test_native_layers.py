@@ -33,7 +33,7 @@ def inputs(shape, dtype=jnp.float32, mean=0.0):
     return dy, x, *jnp.asarray(rng.uniform(1, 2, (2, shape[1])), jnp.float32)
 
 
-@pytest.mark.quick_only("float32|, 17")
+@pytest.mark.quick_only(", 17")
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize(
     ("dtype", "mean", "tolerance"),
@@ -96,6 +96,7 @@ TRANSFORMATIONS = {
 }
 
 
+@pytest.mark.quick_only("^grad")
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_batch_norm_transforms_as_on_xla(name):
     args = *inputs((4, 32, 1))[1:], jnp.float32(0.1)  # A shape on which "auto" runs every kernel.

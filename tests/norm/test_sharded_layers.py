@@ -29,6 +29,7 @@ def both_ways(function, x, dy, mask, scale=SCALE, bias=BIAS):
     return y, stats, pull_back(dy)
 
 
+@pytest.mark.quick_only("^all")
 @pytest.mark.parametrize("how", ["Auto", "Explicit", "shard_map", "pmap"])
 @pytest.mark.parametrize("mask", [None, UNEVEN, UNEVEN & False], ids=["all", "uneven", "empty"])
 def test_batch_norm_equals_one_device(how, mask):
@@ -92,6 +93,7 @@ def test_batch_statistics_weight_shards_by_their_counts(mesh):
     assert_close(split(x, np.arange(6)[:, None] < 3), (np.array([2]), np.array([2 / 3])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", [None, np.array([[True, False]]), np.arange(6)[:, None] != 1])
 def test_batch_norm_across_shards_equals_one_device(mesh, mask):
     x, scale = jnp.sin(jnp.arange(12.0)).reshape(6, 2), jnp.array([2.0, -1])

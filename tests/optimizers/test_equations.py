@@ -153,12 +153,14 @@ lamb_options = {
 } | common
 
 
+@pytest.mark.quick_only("native")
 @pytest.mark.parametrize("backend", BACKENDS)
 @given(options=st.fixed_dictionaries(lamb_options), **data)
 def test_lamb(backend, **drawn):
     check(jk.lamb, lamb, dtype=np.float32, backend=backend, **drawn)
 
 
+@pytest.mark.slow
 @given(
     options=st.fixed_dictionaries(lamb_options | {"per_slice_mask": st.booleans()}),
     dtype=dtypes,

@@ -23,6 +23,7 @@ class VariantsTest(chex.TestCase):
         assert_same_bits(self.variant(optax.apply_updates)(np.ones((3, 2)), GRAD), DENSE + 1)
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(-1, 5), max_size=6), st.sampled_from([(), (3,), (2, 2)]))
 def test_against_numpy(ids, row):
     values = np.random.default_rng(0).normal(size=(len(ids), *row))

@@ -95,6 +95,7 @@ def test_any_ids_in_any_bags(width, pairs):
     assert_same_bits(np.asarray(stepped)[idle], table[idle])
 
 
+@pytest.mark.quick_only("native")
 @each_backend
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_a_16_bit_table_sums_in_float32(backend, dtype):
@@ -106,6 +107,7 @@ def test_a_16_bit_table_sums_in_float32(backend, dtype):
     assert jax.grad(lambda t: pool(t).sum())(table)[0, 0] == dtype(3000)
 
 
+@pytest.mark.quick_only("native")
 @each_backend
 def test_padding_hides_a_nan_in_a_weight_a_row_or_a_cotangent(backend):
     table, weights = TABLE.at[-1].set(np.nan), jnp.where(IDS < 0, np.nan, WEIGHTS)
@@ -120,6 +122,7 @@ def test_padding_hides_a_nan_in_a_weight_a_row_or_a_cotangent(backend):
     assert jk.step(tx, grads[0], tx.init(TABLE), TABLE)[1].count == 1
 
 
+@pytest.mark.quick_only("native")
 @each_backend
 def test_other_shapes(backend):
     pool = functools.partial(jk.embedding_bag, backend=backend)
@@ -158,7 +161,7 @@ def test_an_id_that_counts_from_one_is_refused():
         jk.embedding_bag(TABLE, [[1, ROWS]])
 
 
-@pytest.mark.quick_only("ragged")
+@pytest.mark.slow
 @each_form
 def test_float64_and_further_derivatives(x64, form):
     params = TABLE.astype(float), WEIGHTS.astype(float)

@@ -139,6 +139,7 @@ def test_several_tables_with_aux_keywords_and_padding():
     assert touched({"a": 0, "b": 4, "c": None, "dense": None}) == [[4], [0], [0, 4]]
 
 
+@pytest.mark.slow
 def test_under_vmap_and_grad_and_in_bfloat16():
     def loss(table, ids, scale=1.0):
         return jnp.sin(scale * table[ids].astype(jnp.float32)).sum()
@@ -211,6 +212,7 @@ def check_model(loss, params, mask):
     assert_close(lazy, jk.step(tx, densified(grads), tx.init(params), params)[0])
 
 
+@pytest.mark.slow
 def test_flax_linen():
     model = flax.linen.Sequential([flax.linen.Embed(ROWS, 3), flax.linen.Dense(2)])
     params = model.init(jax.random.key(0), IDS)

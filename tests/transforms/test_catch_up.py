@@ -178,7 +178,7 @@ def fit(tx, params, steps, own=None, step=jk.step):
     return (params, state) if own is False else caught_up(own or tx, params, state)
 
 
-@pytest.mark.quick_only("lamb")
+@pytest.mark.quick_only("native-lamb")
 @pytest.mark.parametrize("name", ["momentum", "adamw", "lamb"])
 @each_backend
 def test_a_loss_sees_the_dense_optimizer_s_rows(name, backend):
@@ -187,7 +187,7 @@ def test_a_loss_sees_the_dense_optimizer_s_rows(name, backend):
     assert_follows(params, fit(dense, start(), 100, own=False)[0], start(), 1e-3)
 
 
-@pytest.mark.quick_only("lamb")
+@pytest.mark.slow
 @pytest.mark.skipif(IS_EMULATED, reason="it takes ten minutes there")
 @pytest.mark.parametrize("name", ["momentum", "adamw", "lamb"])
 def test_no_drift_in_100_000_steps(name):

@@ -189,7 +189,7 @@ def test_a_ratio_for_each_listed_row():
     assert_close(run(tx, jnp.array([[1.0], [5], [100]]), [grad])[0], [[0.9], [5], [90]])
 
 
-@pytest.mark.quick_only("lamb_auto")
+@pytest.mark.slow
 @each_optimizer_on_auto
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
 def test_scan_vmap_and_grad(make, wrap):
@@ -322,6 +322,7 @@ def test_1000_small_steps_on_a_bfloat16_table(ours, theirs):
     assert np.abs(trained(bare, "bfloat16") - expected).max() > 0.1
 
 
+@pytest.mark.slow
 def test_the_manual_s_micro_batches_are_summed_in_float32():
     page = (Path(__file__).parents[2] / "docs/sparse.md").read_text(encoding="utf-8")
     names = {"jax": jax, "jnp": jnp, "jk": jk}

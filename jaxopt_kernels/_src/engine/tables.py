@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.choice import Operands
+from jaxopt_kernels._src.backend.spellings import unless_on_cpu
 from jaxopt_kernels._src.base.sharding import axes_by_dimension
 from jaxopt_kernels._src.base.types import Axes
 from jaxopt_kernels._src.engine import catching_up, natively, on_xla, storage
@@ -67,7 +68,7 @@ def _step(route: Route, step: Step, tables: list[Table], past: Past | None) -> W
     if step.apply:
         return _applied(catching_up.step_rows, route, step, tables, past)
 
-    blocks = [_gathered(x, route.backend) for x in tables]
+    blocks = [_gathered(x, route.backend) for x in _with_finished_gradients(tables)]
     # Catching up and stepping are two moves, so their update is the difference that they make.
     on_blocks = step if past is None else dataclasses.replace(step, apply=True)
     outcomes, ratios, new_past = _either(
@@ -101,7 +102,7 @@ def _applied(
     backend = "xla" if route.has_kernel else route.backend
 
     def in_blocks(step: Step, tables: list[Table], past: Past | None) -> Worked:
-        blocks = [_gathered(x, backend) for x in tables]
+        blocks = [_gathered(x, backend) for x in _with_finished_gradients(tables)]
         outcomes, ratios, past = work(on_xla, step, blocks, past)
         triples = zip(tables, blocks, outcomes, strict=True)
         return [_put_back(*triple, backend) for triple in triples], ratios, past
@@ -120,6 +121,15 @@ def _also_listing(table: Table, ids: jax.Array) -> Table:
     if table.grad_ids is None:
         return table
     return table.listing(jnp.concatenate([table.grad_ids, ids]))
+
+
+def _with_finished_gradients(tables: list[Table]) -> list[Table]:
+    """XLA's GPU compiler would fuse the look-ups in all tables into the step of each, and then copy
+    tables to keep them readable."""
+    if len(tables) < 2:
+        return tables
+    values = unless_on_cpu(lax.optimization_barrier, lambda x: x, [x.grad_values for x in tables])
+    return [dataclasses.replace(x, grad_values=v) for x, v in zip(tables, values, strict=True)]
 
 
 def _gathered(table: Table, backend: str) -> Stored:
