@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix jaxopt_kernels/_src/native/*/,*.cc *.cu *.h))
 NATIVE := jaxopt_kernels/_src/native
-EMULATOR := build/emulator/libemulated.so
+EMULATORS := build/sanitized/libemulated.so build/plain/libemulated.so
 FROM_SOURCE := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"
 PARALLEL := -n auto --maxprocesses 8
 
@@ -37,16 +37,17 @@ test: $(call needs,test)
 	$(PYTEST) $(PARALLEL) $(ARGS)
 
 test-slow: $(call needs,test $(if $(NO_TORCH),,slow))
-	$(PYTEST) $(PARALLEL) -m slow $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) $(ARGS)
+	STOCK_XLA=1 $(PYTEST) $(PARALLEL) -m "slow or stock_xla" $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) $(ARGS)
 
-EMULATED = JAX_PLATFORMS=cpu JAXOPT_KERNELS_EMULATOR=$(EMULATOR) JAXOPT_KERNELS_REQUIRE_NATIVE=1 \
-  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16
+emulated = JAX_PLATFORMS=cpu JAXOPT_KERNELS_REQUIRE_NATIVE=1 JAXOPT_KERNELS_EMULATOR=build/$(1)/libemulated.so
+SANITIZERS = ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
+  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
 # Compiles the CUDA kernels, and runs their source on the CPU under the tests that back ends share.
-test-cuda: $(VENV)/test.installed $(VENV)/cuda.built $(EMULATOR)
-	$(EMULATED) $(PYTEST) $(PARALLEL) $(or $(ARGS),-k "native or cuda or on_shards or catch_up or bags")
-	$(if $(ARGS),,$(EMULATED) $(PYTEST) $(PARALLEL) -m slow tests/backend/test_huge_leaves.py tests/backend/test_self_check.py)
+test-cuda: $(VENV)/test.installed $(VENV)/cuda.built $(EMULATORS)
+	$(call emulated,sanitized) $(SANITIZERS) $(PYTEST) $(PARALLEL) \
+	  $(or $(ARGS),-k "native or cuda or on_shards or catch_up or bags")
+	$(call emulated,plain) $(PYTEST) $(PARALLEL) -m slow tests/backend -k "huge_leaves or self_check"
 
 test-versions: test-oldest test-newest
 
@@ -102,10 +103,12 @@ $(VENV)/cuda.built: $(BUILD_INPUTS) | $(BIN)/python
 	@test -f $(NATIVE)/libcuda_kernels.so || ! cat $(NATIVE)/libcuda_kernels.error
 	@touch $(VENV)/built $@
 
-EMULATOR_FLAGS := -std=c++17 -O1 -g1 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -ffp-contract=off \
-  -fsanitize=address,undefined -fno-sanitize-recover=all
+EMULATOR_FLAGS := -std=c++17 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing
+build/sanitized/%: EMULATOR_FLAGS += -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# For a leaf of 2³¹ elements, which would take a quarter of an hour under the sanitizers.
+build/plain/%: EMULATOR_FLAGS += -O2
 
-$(EMULATOR): $(BUILD_INPUTS) $(wildcard tests/cuda/emulated_device.*) | $(VENV)/test.installed
+$(EMULATORS): $(BUILD_INPUTS) $(wildcard tests/cuda/emulated_device.*) | $(VENV)/test.installed
 	@echo "Building the CUDA kernels for the CPU ..."
 	@rm -rf $(@D) && mkdir -p $(@D)
 	cd $(@D) && ls -r $(CURDIR)/tests/cuda/*.cc $(CURDIR)/$(NATIVE)/cuda/*.cu | xargs -P 4 -n 1 \

@@ -118,6 +118,7 @@ def test_two_limits_both_apply():
     assert_close(run(tx, jnp.zeros(2), [jnp.array([30.0, 40])])[0], [-3, -4])
 
 
+@pytest.mark.stock_xla
 @needs_native
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_clipped_gradients_are_never_written(dtype):

@@ -134,6 +134,7 @@ def test_the_finite_check_finds_one_bad_element_anywhere(x64, dtype):
             assert not check([*good[:i], bad, *good[i + 1 :]])
 
 
+@pytest.mark.stock_xla
 @pytest.mark.parametrize("make", [jk.momentum, jk.rmsprop, jk.adamw, jk.lamb])
 @pytest.mark.parametrize(
     "options", [{}, {"max_grad_norm": 1.0, "lr_scale": [0, 1, 2], **SIX_BYTES}]

@@ -18,6 +18,8 @@ from support import (
 
 import jaxopt_kernels as jk
 
+pytestmark = pytest.mark.stock_xla
+
 each_half = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
 

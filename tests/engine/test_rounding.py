@@ -19,6 +19,8 @@ from support import (
 
 import jaxopt_kernels as jk
 
+pytestmark = pytest.mark.stock_xla
+
 N = 2**16
 STOCHASTIC = {"master_weights": False, "stochastic_rounding": True}
 SMALL = {**STOCHASTIC, "state_dtype": jnp.bfloat16}

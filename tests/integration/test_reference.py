@@ -12,6 +12,8 @@ from support import BACKENDS, LAYER_BACKENDS, assert_close, each_road
 
 import jaxopt_kernels as jk
 
+pytestmark = pytest.mark.stock_xla
+
 FOLDER = Path(__file__).parents[1] / "reference"
 CASES = {c["file"][:-4]: c for c in json.loads((FOLDER / "manifest.json").read_text())["cases"]}
 

@@ -71,6 +71,7 @@ def check(program, lazy, mesh, table_spec, batch_spec):
     assert compiled.memory_analysis().temp_size_in_bytes <= 16 * block + 12 * shard[0] * (not lazy)
 
 
+@pytest.mark.stock_xla
 @pytest.mark.quick_only("^(?!replicated).*Explicit")
 @each_meaning
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
@@ -95,6 +96,7 @@ def look_up_in_shards(table, ids):
     return jax.lax.psum(rows, "i")
 
 
+@pytest.mark.stock_xla
 @each_meaning
 @pytest.mark.parametrize(
     ("table_spec", "batch_spec", "look_up"),
@@ -168,6 +170,7 @@ def test_the_documented_exchange(lazy, table_spec, rows):
     assert rest <= 12 * BATCH
 
 
+@pytest.mark.stock_xla
 @pytest.mark.quick_only("float32-None|bfloat16-True")
 @pytest.mark.parametrize("catch_up", [None, True])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

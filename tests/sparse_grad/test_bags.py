@@ -264,6 +264,7 @@ def test_an_optimizer_takes_it_as_it_takes_the_rows(make, backend, step):
     assert_close(stepped(make(backend=backend), grad), expected, 2e-5)
 
 
+@pytest.mark.stock_xla
 @pytest.mark.skipif(NATIVE != "native", reason="XLA writes the looked-up rows")
 def test_a_step_never_writes_a_row_for_each_id():
     tx = jk.lazy_rows(jk.adagrad(0.1, rowwise_mask=True, max_grad_norm=1.0, backend="native"))

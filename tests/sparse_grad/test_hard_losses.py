@@ -23,6 +23,7 @@ LATE_LOOK_UPS = {
 }
 
 
+@pytest.mark.stock_xla
 @pytest.mark.parametrize("loss", LATE_LOOK_UPS.values(), ids=LATE_LOOK_UPS)
 @each_backend
 def test_a_look_up_that_the_gradient_does_not_need_copies_no_table(loss, backend):

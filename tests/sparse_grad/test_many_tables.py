@@ -111,6 +111,7 @@ def test_checkify_still_sees_an_index_outside_its_table():
     assert "out-of-bounds" in checked(TABLES, STRAY_IDS)[0].get()
 
 
+@pytest.mark.stock_xla
 @needs_cpu_kernels
 @pytest.mark.parametrize("join", [jnp.concatenate, jnp.stack])
 def test_the_program_has_two_calls_and_no_rows_for_each_table(join):

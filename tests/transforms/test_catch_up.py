@@ -358,6 +358,7 @@ def test_vmap_grad_and_injected_rates():
     assert_follows(caught_up(make(0.0), *injected)[0], expected, start())
 
 
+@pytest.mark.stock_xla
 @each_backend
 def test_a_step_costs_the_batch_and_8_bytes_a_row(backend):
     tx = jk.skip_together(jk.lazy_rows(RULES["lamb"](RATE, backend=backend), catch_up=True))

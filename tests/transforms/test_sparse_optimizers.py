@@ -212,6 +212,7 @@ def test_scan_vmap_and_grad(make, wrap):
     assert_close(jax.grad(loss)(1.0), (loss(1.01) - loss(0.99)) / 0.02, 5e-3)
 
 
+@pytest.mark.stock_xla
 @pytest.mark.quick_only("lamb|centered")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])

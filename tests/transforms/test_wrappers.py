@@ -204,6 +204,7 @@ def test_a_lazy_16_bit_table_follows_the_float32_run(form, step):
     assert_same_bits(params, expected.astype(jnp.bfloat16))
 
 
+@pytest.mark.stock_xla
 @needs_native
 @each_sparse_form
 @each_road
