@@ -11,6 +11,8 @@ from jaxopt_kernels._src.norm.batch_norm import (
     batch_norm_init,
     batch_statistics,
 )
+from jaxopt_kernels._src.norm.folding import fold_batch_norm
+from jaxopt_kernels._src.norm.reestimate import reestimate_batch_norm
 from jaxopt_kernels._src.optimizers.adagrad import AdagradState, adagrad
 from jaxopt_kernels._src.optimizers.adamw import AdamWState, adamw
 from jaxopt_kernels._src.optimizers.lamb import LambState, lamb
@@ -46,6 +48,7 @@ __all__ = [
     "catch_up",
     "clip_by_global_norm",
     "embedding_bag",
+    "fold_batch_norm",
     "global_norm",
     "lamb",
     "lazy_rows",
@@ -53,6 +56,7 @@ __all__ = [
     "master_params",
     "mixed_precision",
     "momentum",
+    "reestimate_batch_norm",
     "rmsprop",
     "skip_together",
     "smooth_l1_grad",

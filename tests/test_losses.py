@@ -78,3 +78,38 @@ def test_second_derivative_and_derivative_for_beta():
 def test_untidy_input(dtype):
     loss = jk.smooth_l1_loss(np.array([1, 7], dtype), np.array([4, 7], dtype))
     assert_same_bits(loss, np.float32([2.5, 0]))
+
+
+@pytest.mark.parametrize("shape", [(), (4,), (3, 1), (3, 4)])
+def test_weights_multiply_the_losses_but_not_the_count(shape):
+    rng = np.random.default_rng(0)
+    x, weights = np.float32(2 * rng.normal(size=(3, 4))), rng.integers(0, 4, shape) + (not shape)
+    where, losses = np.arange(3)[:, None] > 0, np.asarray(jk.smooth_l1_loss(x, 0.0)) * weights
+    for reduction, expected in [("none", losses), ("sum", losses.sum()), ("mean", losses.mean())]:
+        assert_close(jk.smooth_l1_loss(x, 0.0, reduction=reduction, weights=weights), expected)
+    value, gradient = jax.value_and_grad(jk.smooth_l1_loss)(
+        x, 0.0, reduction="mean", where=where, weights=weights.tolist()
+    )
+    assert_close(value, losses[1:].sum() / 8)
+    assert_close(gradient, np.clip(x, -1, 1) * weights * where / 8)
+
+
+def test_weights_get_a_gradient_and_may_be_nan_where_they_do_not_count():
+    def total(x, weights):
+        return jk.smooth_l1_loss(x, 0.0, reduction="sum", where=[True, False], weights=weights)
+
+    value, grads = jax.value_and_grad(total, (0, 1))(
+        jnp.array([3, jnp.nan]), jnp.array([2, jnp.nan])
+    )
+    assert (value, [g.tolist() for g in grads]) == (5, [[2, 0], [2.5, 0]])
+
+
+def test_weights_are_not_rounded_to_16_bits():
+    loss = jk.smooth_l1_loss(jnp.float16(2.0**-10), 0, 0.0, weights=np.float32(2**20))
+    assert_same_bits(loss, np.float16(1024))
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3, 4), (4, 1)])
+def test_weights_that_do_not_broadcast_are_refused(shape):
+    with pytest.raises(ValueError, match=r"^weights has shape"):
+        jk.smooth_l1_loss(np.ones((3, 4)), 0.0, weights=np.ones(shape))

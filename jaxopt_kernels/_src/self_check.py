@@ -4,7 +4,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +77,7 @@ def _tables(
 
 def cases(scale: int) -> list[Case]:
     dense, tables = functools.partial(_dense, scale), functools.partial(_tables, scale)
-    guarded = {"max_grad_norm": 1.0, "skip_nonfinite": True}
+    guarded: dict[str, Any] = {"max_grad_norm": 1.0, "skip_nonfinite": True}
     return [
         Case("momentum, finite check", dense(jk.momentum, skip_nonfinite=True)),
         Case("RMSProp, centered", dense(jk.rmsprop, centered=True, momentum=0.9)),
@@ -119,7 +119,9 @@ def _run(setup: Setup, backend: str) -> _Run:
         begin = time.perf_counter()
         carry = jax.block_until_ready(compiled(carry, given))
         times.append(time.perf_counter() - begin)
-    return _Run(ends[0] - flat(start[0]), np.array_equal(*ends), statistics.median(times))
+    return _Run(
+        ends[0] - flat(start[0]), np.array_equal(ends[0], ends[1]), statistics.median(times)
+    )
 
 
 def report(cases: list[Case]) -> Iterator[tuple[str, bool]]:

@@ -1,1 +1,1 @@
-"""Bridges to other frameworks: `interop.torch` reads checkpoints, `interop.nnx` has a layer."""
+"""Bridges: `torch` reads checkpoints, and `linen`, `nnx` and `equinox` each have a layer."""

@@ -1,23 +1,14 @@
 """Reads a PyTorch optimizer's parameter groups, and says which weight each entry belongs to."""
 
+import collections
 import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxopt_kernels._src.base.arguments import BELOW_ONE, FRACTION, NON_NEGATIVE, number
-from jaxopt_kernels.interop._tensors import to_numpy, widened
-
-_OPTIONS = {
-    "SGD": {"lr", "momentum", "weight_decay", "dampening", "nesterov"},
-    "RMSprop": {"lr", "momentum", "weight_decay", "alpha", "eps", "centered"},
-}
-_RANGES = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE, "eps": NON_NEGATIVE}
-_RANGES |= {"momentum": BELOW_ONE, "alpha": BELOW_ONE, "dampening": FRACTION}
-# Labels, choices of implementation, and what rate schedulers note down.
-_HARMLESS = {"params", "param_names", "name", "foreach", "fused", "capturable", "differentiable"}
-_HARMLESS |= {"initial_lr", "max_lr", "min_lr", "swa_lr", "lr_scale"}
+from jaxopt_kernels.interop._kinds import KINDS, check_class, read_options
+from jaxopt_kernels.interop._tensors import to_number, widened
 
 
 class Group(NamedTuple):
@@ -27,20 +18,26 @@ class Group(NamedTuple):
     options: dict[str, Any]  # Under PyTorch's names.
     initial_lr: float | None  # Set by a scheduler.
     names: list[str]
-    buffers: dict[str, dict[str, np.ndarray]]  # By weight, for those that have been stepped.
-    steps: int  # As counted by RMSprop.
+    buffers: dict[str, dict[str, np.ndarray]]  # By weight, for those that have them.
+    steps: dict[str, int]  # By weight. SGD counts none.
 
     @property
     def buffer_names(self) -> set[str]:
-        used = {
-            "momentum_buffer": self.options["momentum"] > 0,
-            "square_avg": self.kind == "RMSprop",
-            "grad_avg": self.options.get("centered"),
-        }
-        return {name for name, is_used in used.items() if is_used}
+        optional = {"momentum_buffer": "momentum", "grad_avg": "centered"}
+        return KINDS[self.kind].buffers | {k for k, x in optional.items() if self.options.get(x)}
+
+    @property
+    def stepped(self) -> set[str]:
+        # Adagrad makes its sums before the first step.
+        return {name for name in self.buffers if self.kind != "Adagrad" or self.steps[name]}
+
+    @property
+    def has_trust_ratio(self) -> bool:
+        return self.kind == "Lamb" and any(map(self.options.get, ["weight_decay", "always_adapt"]))
 
 
 def read_groups(optimizer: Any, tensors: dict[str, Any], names: Any) -> list[Group]:
+    check_class(optimizer)
     saved = optimizer.state_dict() if hasattr(optimizer, "state_dict") else optimizer
     if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
         found = f"keys {list(saved)[:8]}" if isinstance(saved, Mapping) else type(saved).__name__
@@ -49,7 +46,9 @@ def read_groups(optimizer: Any, tensors: dict[str, Any], names: Any) -> list[Gro
             f"'param_groups'; got {found}. From a whole checkpoint, pass the optimizer's entry."
         )
     entries = saved["param_groups"]
-    kinds = [_kind(f"param_groups[{i}]", entry) for i, entry in enumerate(entries)]
+    kinds = [
+        read_options(f"param_groups[{i}]", entry, optimizer) for i, entry in enumerate(entries)
+    ]
     if names is None:
         names = _own_names(optimizer, entries, tensors)
     # Formats other than PyTorch's own turn the integer keys into strings.
@@ -62,14 +61,11 @@ def read_groups(optimizer: Any, tensors: dict[str, Any], names: Any) -> list[Gro
     groups = []
     for i, members in enumerate(_checked_names(names, entries, tensors)):
         entry = entries[i]
-        options = {
-            key: _option(f"param_groups[{i}]", key, entry.get(key, False))
-            for key in _OPTIONS[kinds[i]] | {"maximize"}
-        }
-        initial_lr = _scalar(entry["initial_lr"]) if "initial_lr" in entry else None
+        initial_lr = to_number(entry["initial_lr"]) if "initial_lr" in entry else None
         held = [state.get(str(key), {}) for key in entry["params"]]
-        steps = max((int(_scalar(x.get("step", 0))) for x in held), default=0)
-        group = Group(kinds[i], options, initial_lr, members, {}, steps)
+        # Lamb has one count for the group.
+        steps = [int(to_number(entry.get("step", x.get("step", 0)))) for x in held]
+        group = Group(*kinds[i], initial_lr, members, {}, dict(zip(members, steps, strict=True)))
         for name, buffers in zip(members, held, strict=True):
             if arrays := _buffers(group, name, buffers, tuple(np.shape(tensors[name]))):
                 group.buffers[name] = arrays
@@ -94,42 +90,9 @@ def check_name(argument: str, name: Any, tensors: Mapping[str, Any], fix: str = 
         raise ValueError(f"{argument} has {name!r}, which is not a weight of model.{hint}{fix}")
 
 
-def _scalar(value: Any) -> float:
-    return float(to_numpy(value).item())
-
-
-def _option(where: str, key: str, value: Any) -> Any:
-    if key not in _RANGES:
-        return bool(value)
-    return number(f"{where}[{key!r}]", _scalar(value), _RANGES[key])
-
-
-def _kind(where: str, entry: Mapping[str, Any]) -> str:
-    kind = next((kind for kind, keys in _OPTIONS.items() if keys <= entry.keys()), None)
-    if kind is None:
-        family = " ('betas' belongs to the Adam family)" if "betas" in entry else ""
-        raise ValueError(
-            f"Only torch.optim.SGD and RMSprop can be imported, and {where} has the options of "
-            f"neither: {sorted(entry.keys() - _HARMLESS)}{family}."
-        )
-    if "max_momentum" in entry:
-        raise ValueError(
-            f"{where} has 'max_momentum': a scheduler cycles the momentum (cycle_momentum=True), "
-            "which cannot be matched. To hold it where it is, delete that key and 'base_momentum'."
-        )
-    if unknown := sorted(entry.keys() - _OPTIONS[kind] - _HARMLESS - {"maximize"}):
-        raise ValueError(
-            f"{where} has {unknown}, unknown to torch.optim.{kind}, and cannot be matched. Delete "
-            "a key from the group if it has no effect on the step."
-        )
-    return kind
-
-
 def _own_names(optimizer: Any, entries: Sequence[Any], tensors: dict[str, Any]) -> list[Any]:
     if hasattr(optimizer, "param_groups"):
-        # Reversed, so that a tied weight has its first name, as in `named_parameters`.
-        owners = {_address(x): k for k, x in reversed(tensors.items()) if hasattr(x, "data_ptr")}
-        found = [[owners.get(_address(p)) for p in g["params"]] for g in optimizer.param_groups]
+        found = _by_address(optimizer.param_groups, tensors)
         if not any(None in group for group in found):
             return found
     # torch.distributed.checkpoint writes names in place of positions.
@@ -144,8 +107,19 @@ def _own_names(optimizer: Any, entries: Sequence[Any], tensors: dict[str, Any]) 
     )
 
 
+def _by_address(groups: Sequence[Any], tensors: dict[str, Any]) -> list[list[str | None]]:
+    """Each parameter takes the first free name of its memory, as in `named_parameters`."""
+    free = collections.defaultdict(list)
+    for name, tensor in tensors.items():
+        if hasattr(tensor, "data_ptr"):
+            free[_address(tensor)].append(name)
+    params = {id(param): param for group in groups for param in group["params"]}
+    names = {key: x.pop(0) for key, param in params.items() if (x := free[_address(param)])}
+    return [[names.get(id(param)) for param in group["params"]] for group in groups]
+
+
 def _address(tensor: Any) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), tuple(tensor.shape)
+    return tensor.device, tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
 
 
 def _checked_names(names: Any, entries: Sequence[Any], tensors: Mapping[str, Any]) -> list[Any]:
@@ -175,11 +149,14 @@ def _checked_names(names: Any, entries: Sequence[Any], tensors: Mapping[str, Any
 
 def _buffers(group: Group, name: str, held: Mapping[str, Any], shape: Any) -> dict[str, np.ndarray]:
     present = {key for key, value in held.items() if value is not None} - {"step"}
-    if unknown := sorted(present - {"momentum_buffer", "square_avg", "grad_avg"}):
+    # An option that was switched off leaves its buffer behind.
+    spare = {"momentum_buffer", "square_avg", "grad_avg", "max_exp_avg_sq"}
+    if unknown := sorted(present - group.buffer_names - spare):
         raise ValueError(
-            f"The state of {name!r} has {unknown}, unknown to torch.optim.{group.kind}, and "
-            "cannot be matched."
+            f"The state of {name!r} has {unknown}, unknown to {group.kind}, and cannot be matched."
         )
+    if present and group.kind in ("Adam", "Adagrad") and held.get("step") is None:
+        raise ValueError(f"The state of {name!r} lacks 'step'. Pass all of the state_dict().")
     if present and (missing := sorted(group.buffer_names - present)):
         raise ValueError(
             f"The state of {name!r} lacks {missing}, which its group's options need. Pass the "

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
@@ -18,6 +19,10 @@ class Layout:
 
     def __init__(self, convert: Convert, weights: Mapping[str, np.ndarray]) -> None:
         self._convert, self._weights = convert, weights
+        # Integer buffers are no parameters, so `convert` gets only those that it asks for by name.
+        self._hidden = {
+            name for name, x in weights.items() if not jnp.issubdtype(x.dtype, jnp.inexact)
+        }
         # Each weight is filled with a mark of its own, which arithmetic or a narrower dtype spoils.
         marks = np.sqrt(np.arange(len(weights)) + np.pi).astype(np.float32)
         owners = dict(zip(marks.tolist(), weights, strict=True))
@@ -45,10 +50,14 @@ class Layout:
         arrays = {
             name: np.broadcast_to(values.get(name, np.float32(0)), weight.shape)
             for name, weight in self._weights.items()
+            if name not in self._hidden
         }
         try:
             return self._convert(arrays)
         except (AttributeError, KeyError, TypeError) as error:
+            if asked_for := self._hidden & set(map(str, error.args)):
+                self._hidden -= asked_for
+                return self.convert(values)
             error.add_note(
                 "convert gets a dictionary of NumPy arrays, without batch norm's buffers: "
                 "import_batch_norm reads those."
@@ -65,7 +74,7 @@ def check_trained(
         if name in trained and np.iscomplexobj(weight):
             raise TypeError(
                 f"{name!r} is complex, which cannot be matched: PyTorch's gradient is the "
-                "conjugate of JAX's, and its RMSprop scales the two parts separately."
+                "conjugate of JAX's, and its adaptive optimizers scale the two parts separately."
             )
         if name in trained and used > weight.size:
             raise ValueError(
@@ -80,6 +89,18 @@ def check_trained(
                 f"{name!r} is not in the optimizer, but equals {twin!r}, which is. If they are "
                 f"tied, convert must use only {twin!r}; if not, list {name!r} in frozen=."
             )
+
+
+def check_whole(layout: Layout, weights: Mapping[str, np.ndarray], names: Collection[str]) -> None:
+    """Refuses to split or join weights that have a trust ratio, which is taken for each leaf."""
+    places = collections.Counter(name for sources in layout.sources for name in sources)
+    for path, sources in zip(layout.paths, layout.sources, strict=True):
+        for name in (name for name in sources if name in names):
+            if len(sources) > 1 or places[name] > 1 or layout.used[name] < weights[name].size:
+                raise ValueError(
+                    f"Lamb takes one trust ratio for all of {name!r}, but {path} is not that whole "
+                    "weight alone. Let convert keep it as one leaf, and split or join in the model."
+                )
 
 
 def leaf_labels(layout: Layout, label_of: Mapping[str, str]) -> list[str]:

@@ -21,6 +21,10 @@ def to_numpy(value: Any) -> np.ndarray:
     return tensor.numpy().copy()
 
 
+def to_number(value: Any) -> float:
+    return float(to_numpy(value).item())
+
+
 def widened(value: Any) -> np.ndarray:
     """A copy in float32 or wider."""
     array = to_numpy(value)

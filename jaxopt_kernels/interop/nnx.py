@@ -8,9 +8,8 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.backend import dispatch
-from jaxopt_kernels._src.base.arguments import FRACTION, NON_NEGATIVE, flag, number
-from jaxopt_kernels._src.base.dtypes import compute_dtype
-from jaxopt_kernels._src.norm.batch_norm import BatchNormStats, batch_norm, batch_statistics
+from jaxopt_kernels._src.base.arguments import flag
+from jaxopt_kernels.interop import _layer
 
 __all__ = ["BatchNorm"]
 
@@ -49,7 +48,7 @@ class BatchNorm(nnx.BatchNorm):
         self.unbiased_running_var = flag("unbiased_running_var", unbiased_running_var)
         dispatch.check_backend(backend)
         self.backend = backend
-        self._options()
+        _layer.flax_options(self)
 
     def __call__(
         self,
@@ -60,28 +59,31 @@ class BatchNorm(nnx.BatchNorm):
     ) -> jax.Array:
         """Normalizes x and, unless the running average is used, moves the running statistics."""
         training = self._is_training(use_running_average)
-        running = BatchNormStats(self.mean[...], self.var[...])
+        running = self.mean[...], self.var[...]
         scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
-        inputs, mean, var, scale, bias = self.promote_dtype(
+        # The statistics stay wide: float16 cannot hold the variance of values above 256.
+        inputs, _, _, scale, bias = self.promote_dtype(
             (jnp.asarray(x), *running, scale, bias), dtype=self.dtype
         )
-        dtype = self.dtype or jnp.result_type(*jax.tree.leaves((inputs, scale, bias)))
-        inputs, shape = inputs.astype(jnp.promote_types(inputs.dtype, dtype)), inputs.shape
-        options = self._options()
-        if inputs.ndim == 1:  # One sample, as under vmap with an axis_name.
-            inputs, options["axis"] = inputs[None], -1
-
+        axes = _layer.channel_axes(self.axis, inputs)
+        if len(axes) > 1:
+            raise ValueError(
+                f"axis is {self.axis}, but the statistics of an nnx layer have one axis. Reshape x "
+                "so that its channels lie on one."
+            )
+        y, running = _layer.normalize(
+            inputs,
+            (scale, bias),
+            running,
+            training=training,
+            axes=axes,
+            dtype=self.dtype or jnp.result_type(*jax.tree.leaves((inputs, scale, bias))),
+            mask=mask,
+            **_layer.flax_options(self),
+        )
         if training:
-            batch = {"mask": _at_rank(mask, inputs.ndim), "axis_name": self.axis_name}
-            y, running = batch_norm(inputs, scale, bias, running, training=True, **batch, **options)
             self.mean[...], self.var[...] = running
-            if mask is None:
-                return y.reshape(shape).astype(dtype)
-            # flax normalizes the masked positions too, where `batch_norm` gives 0.
-            mean, var = batch_statistics(inputs, axis=options["axis"], **batch)
-        stats = BatchNormStats(*(s.astype(compute_dtype(s.dtype)) for s in (mean, var)))
-        y, _ = batch_norm(inputs, scale, bias, stats, training=False, **options)
-        return y.reshape(shape).astype(dtype)
+        return y
 
     def _is_training(self, use_running_average: bool | None) -> bool:
         choice = self.use_running_average if use_running_average is None else use_running_average
@@ -91,23 +93,3 @@ class BatchNorm(nnx.BatchNorm):
                 "set it with model.train(), model.eval() or nnx.view."
             )
         return not choice
-
-    def _options(self) -> dict[str, Any]:
-        """`batch_norm`'s arguments, read at each call because attributes can be set later."""
-        if self.axis_index_groups is not None:
-            raise ValueError(
-                "axis_index_groups is not supported. Give the groups a mesh axis of their own and "
-                "pass it as axis_name, or keep nnx.BatchNorm for this layer."
-            )
-        return {
-            "update_rate": 1 - number("momentum", self.momentum, FRACTION),
-            "eps": number("epsilon", self.epsilon, NON_NEGATIVE),
-            "axis": self.axis,
-            "unbiased_running_var": self.unbiased_running_var,
-            "backend": self.backend,
-        }
-
-
-def _at_rank(mask: ArrayLike | None, rank: int) -> Any:
-    """flax lets a mask broadcast from the right."""
-    return None if mask is None else jnp.array(mask, ndmin=rank)

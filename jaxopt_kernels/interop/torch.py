@@ -12,10 +12,11 @@ from jax.typing import DTypeLike
 
 from jaxopt_kernels._src.base.types import LearningRate
 from jaxopt_kernels._src.norm.batch_norm import BatchNormStats
-from jaxopt_kernels.interop import _resume
+from jaxopt_kernels.interop import _matches, _resume
 from jaxopt_kernels.interop._groups import Group, check_name, read_groups, without_gradient
-from jaxopt_kernels.interop._layout import Convert, Layout, check_trained, leaf_labels
+from jaxopt_kernels.interop._layout import Convert, Layout, check_trained, check_whole, leaf_labels
 from jaxopt_kernels.interop._tensors import named_tensors, to_numpy, widened
+from jaxopt_kernels.interop._views import tied
 
 __all__ = ["import_batch_norm", "import_optimizer"]
 
@@ -41,12 +42,14 @@ def import_optimizer(
     """The params, transformation and state that go on where a PyTorch optimizer stopped.
 
     Args:
-        optimizer: A `torch.optim.SGD` or `RMSprop`, or its `state_dict()`.
+        optimizer: One of torch.optim's `SGD`, `RMSprop`, `Adam`, `AdamW` and `Adagrad`, or timm's
+            `Lamb` or `RMSpropTF`; or its `state_dict()`.
         model: The module that it steps, or its `state_dict()`. In either dictionary, NumPy arrays
             may stand for tensors. Weights that the optimizer was not given are frozen.
         convert: Makes your params from a dictionary of NumPy arrays, which has `model`'s entries
-            less batch norm's buffers. It is applied to the optimizer's buffers too, so it may only
-            rename, transpose, reshape, split, join and leave out.
+            less batch norm's buffers and any integer buffers that it does not ask for by name. It
+            is applied to the optimizer's buffers too, so it may only rename, transpose, reshape,
+            split, join and leave out.
         names: For each parameter group, its weights' names in the optimizer's order; for one group,
             just the list. Needed for a `state_dict()` without `param_names`.
         frozen: The names of weights that PyTorch held but did not train. Needed, if only as `[]`,
@@ -60,8 +63,8 @@ def import_optimizer(
             `axis_name` or `backend`, as in `jk.momentum`. All groups skip a step together.
 
     Returns:
-        `params, tx, state`. With one group and nothing frozen, `state` is a `MomentumState` or an
-        `RMSPropState`; otherwise it is an `optax.partition`'s, with labels "group0", "group1", ...
+        `params, tx, state`. With one group and nothing frozen, `state` is that of this library's
+            optimizer; otherwise it is an `optax.partition`'s, with labels "group0", "group1", ...
 
     >>> import numpy as np, jaxopt_kernels as jk
     >>> from jaxopt_kernels.interop.torch import import_optimizer
@@ -88,24 +91,31 @@ def import_optimizer(
     held = _frozen_names(frozen, without_gradient(optimizer, groups), groups, weights)
     rates, step = _rates_and_step(groups, learning_rate, step)
 
-    parts, label_of = {}, {}
-    for i, (group, rate) in enumerate(zip(groups, rates, strict=True)):
-        for name in (name for name in group.names if name not in held):
-            stepped = name in group.buffers
-            is_late = _resume.is_damped(group) and bool(group.buffers) and not stepped
-            label = label_of[name] = f"group{i}_unstepped" if is_late else f"group{i}"
-            if label not in parts:
-                parts[label] = _resume.part(group, rate, step, stepped, **options)
+    label_of, members = _labels(groups, rates, step, held)
 
     layout = Layout(convert, weights)
     check_trained(layout, weights, label_of.keys(), held)
-    labels = leaf_labels(layout, label_of)
-    parts = {label: part for label, part in parts.items() if label in labels}
+    with_ratio = {name for group in groups if group.has_trust_ratio for name in group.names}
+    check_whole(layout, weights, with_ratio - held)
+    labels, limit = leaf_labels(layout, label_of), _clipping_limit(groups)
+    own = {"max_grad_norm": limit} if _resume.is_one_optimizer(labels) else {}
+    parts = {
+        label: _matches.part(group, rate, step, count, **options, **own)
+        for label, (group, rate, count) in members.items()
+        if label in labels
+    }
     exact = layout.convert(weights)
     params = jax.tree.map(lambda x: _as_param(x, param_dtype), exact)
-    fields = {field: layout.convert(x) for field, x in _resume.slots(groups).items()}
-    label_tree = layout.structure.unflatten(labels)
-    return params, *_resume.resume(parts, label_tree, params, fields | {"master": exact}, **options)
+    fields = {field: layout.convert(x) for field, x in _matches.slots(groups, weights).items()}
+    tx, state = _resume.resume(
+        parts,
+        layout.structure.unflatten(labels),
+        params,
+        fields | {"master": exact},
+        limit,
+        **options,
+    )
+    return params, tied(tx, params, layout, tensors, groups, held), state
 
 
 def import_batch_norm(model: Any) -> dict[str, BatchNormStats]:
@@ -116,6 +126,9 @@ def import_batch_norm(model: Any) -> dict[str, BatchNormStats]:
 
     Args:
         model: A PyTorch module, or its `state_dict()` as tensors or NumPy arrays.
+
+    Returns:
+        A dictionary of `BatchNormStats`.
 
     >>> from jaxopt_kernels.interop.torch import import_batch_norm
     >>> stats = import_batch_norm({"bn.running_mean": [0.5], "bn.running_var": [2.0]})
@@ -145,13 +158,38 @@ def _frozen_names(
         for name in listed:
             check_name("frozen", name, weights)
         return known | set(listed)
-    idle = [n for g in groups if g.buffer_names for n in g.names if n not in g.buffers]
-    if any(group.buffers for group in groups) and (unclear := [n for n in idle if n not in known]):
+    idle = [n for g in groups if g.buffer_names for n in g.names if n not in g.stepped]
+    if any(group.stepped for group in groups) and (unclear := [n for n in idle if n not in known]):
         raise ValueError(
             f"PyTorch has stepped other weights, but never {unclear}. List those that should stay "
             "as they are in frozen=, or pass frozen=[] to train them all from now on."
         )
     return known
+
+
+def _labels(
+    groups: list[Group], rates: list[Any], step: int, held: set[str]
+) -> tuple[dict[str, str], dict[str, tuple[Group, Any, int]]]:
+    """Each trained weight's label, and each label's group, rate and count."""
+    label_of, members = {}, {}
+    for i, (group, rate) in enumerate(zip(groups, rates, strict=True)):
+        counts = _matches.counts(group, step)
+        latest = max(counts.values(), default=0)
+        for name, count in ((name, n) for name, n in counts.items() if name not in held):
+            suffix = "" if count == latest else f"_step{count}" if count else "_unstepped"
+            label_of[name] = f"group{i}{suffix}"
+            members[label_of[name]] = group, rate, count
+    return label_of, members
+
+
+def _clipping_limit(groups: list[Group]) -> float | None:
+    limit, *others = {group.options.get("max_grad_norm") for group in groups}
+    if others:
+        raise ValueError(
+            "The groups differ in max_grad_norm, but Lamb clips them all by its constructor's. Pass "
+            "the optimizer itself, or set that value in every group."
+        )
+    return limit
 
 
 def _rates_and_step(groups: list[Group], learning_rate: Any, step: Any) -> tuple[list[Any], int]:
@@ -176,7 +214,7 @@ def _rates_and_step(groups: list[Group], learning_rate: Any, step: Any) -> tuple
                 "PyTorch's SGD does not count its steps, so the schedule would start over. Pass "
                 "step=, the number of optimizer steps taken so far."
             )
-        step = max(group.steps for group in groups)
+        step = max((n for group in groups for n in group.steps.values()), default=0)
     count = to_numpy(step)
     if count.shape or count.dtype.kind not in "iuf" or not 0 <= count < 2**31 or count % 1:
         raise ValueError(f"step must be the number of steps taken so far, got {step!r}.")

@@ -52,6 +52,9 @@ def assert_goes_on_alike(imported, model, optimizer, x):
         ("SGD", {"momentum": 0.9, "nesterov": True, "maximize": True, "fused": True}),
         ("RMSprop", {}),
         ("RMSprop", {"momentum": 0.5, "centered": True, "maximize": True}),
+        ("Adam", {"maximize": True}),
+        ("AdamW", {"fused": True}),
+        ("Adagrad", {"lr_decay": 0.1}),
     ],
 )
 def test_an_optimizer_shows_its_own_order_and_what_is_frozen(torch, kind, options, steps):
@@ -97,11 +100,59 @@ def test_bfloat16_tensors_keep_their_values(torch):
     assert import_batch_norm(model)[""].var.tolist() == model.running_var.tolist()
 
 
-@pytest.mark.parametrize("kind", ["Adam", "AdamW", "Adagrad", "Adadelta", "ASGD", "Muon", "Rprop"])
+@pytest.mark.parametrize(
+    "kind", ["Adamax", "NAdam", "RAdam", "SparseAdam", "Adadelta", "ASGD", "Muon"]
+)
 def test_other_optimizers_are_refused(torch, kind):
     model = torch.nn.Linear(2, 2, bias=False)
-    with pytest.raises(ValueError, match=r"Only torch\.optim\.SGD and RMSprop"):
-        import_optimizer(getattr(torch.optim, kind)(model.parameters()), model)
+    optimizer = getattr(torch.optim, kind)(model.parameters())
+    with pytest.raises(TypeError, match=f"^{kind} takes its steps"):
+        import_optimizer(optimizer, model)
+    with pytest.raises(ValueError, match="the options of none of them"):
+        import_optimizer(optimizer.state_dict(), model, names=["weight"])
+
+
+def test_a_subclass_is_refused_only_if_it_has_its_own_step(torch):
+    class Renamed(torch.optim.SGD): ...
+
+    class SGD(torch.optim.SGD):
+        def step(self): ...
+
+    model = torch.nn.Linear(2, 2)
+    assert isinstance(import_optimizer(Renamed(model.parameters()), model)[2], jk.MomentumState)
+    with pytest.raises(TypeError, match=r"^SGD takes its steps by test_"):
+        import_optimizer(SGD(model.parameters()), model)
+
+
+@pytest.mark.parametrize(("kind", "is_decoupled"), [("Adam", False), ("AdamW", True)])
+def test_the_class_tells_the_decay_of_an_older_pytorch(torch, kind, is_decoupled):
+    model, x = torch.nn.Linear(3, 3), torch.randn(4, 3)
+    optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.1, weight_decay=0.5)
+    del optimizer.param_groups[0]["decoupled_weight_decay"]
+    imported = import_optimizer(optimizer, model)
+    optimizer.param_groups[0]["decoupled_weight_decay"] = is_decoupled
+    assert_goes_on_alike(imported, model, optimizer, x)
+
+
+def test_two_empty_parameters(torch):
+    model, x = torch.nn.Linear(3, 3), torch.randn(4, 3)
+    model.a, model.b = (torch.nn.Parameter(torch.empty(0)) for _ in range(2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    assert_goes_on_alike(import_optimizer(optimizer, model), model, optimizer, x)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("width", [3, 2])
+def test_a_weight_and_its_transposed_view_stay_tied(torch, width, is_frozen):
+    model = torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.Linear(width, 3))
+    model[1].weight = torch.nn.Parameter(model[0].weight.detach().T, not is_frozen)
+    optimizer, x = torch.optim.Adam(model.parameters(), lr=0.1), torch.randn(4, 3)
+    train(model, optimizer, x)
+    assert_goes_on_alike(import_optimizer(optimizer, model), model, optimizer, x)
+
+    optimizer.param_groups[0]["weight_decay"] = 0.1
+    with pytest.raises(ValueError, match=r"share their memory.* weight decay"):
+        import_optimizer(optimizer, model)
 
 
 def test_one_cycle_is_refused_only_if_it_cycles_the_momentum(torch):

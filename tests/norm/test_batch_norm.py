@@ -8,7 +8,7 @@ import jax.test_util
 import numpy as np
 import pytest
 from hypothesis import given
-from support import assert_close, assert_same_bits
+from support import LAYER_BACKENDS, assert_close, assert_same_bits, lowered, needs_cpu_kernels
 
 import jaxopt_kernels as jk
 
@@ -146,3 +146,59 @@ def test_vmap_and_scan():
 
 def test_integer_input_is_normalized_as_float():
     assert_same_bits(train(np.uint8([0, 255, 7])), train(np.float32([0, 255, 7])))
+
+
+@pytest.mark.parametrize("backend", LAYER_BACKENDS)
+def test_a_variance_that_overflows_shows_in_the_output_and_the_gradients(backend):
+    def normalize(x, scale):
+        return jk.batch_norm(x, scale, None, FRESH, training=True, backend=backend)
+
+    x = jnp.array([[1e20], [-1e20], [3e20]])
+    y, pull_back, stats = jax.vjp(normalize, x, jnp.ones(1), has_aux=True)
+    assert all(np.isnan(a).all() for a in (y, *pull_back(jnp.ones_like(y))))
+    assert_same_bits(stats, FRESH)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_one_sample_at_a_time_under_vmap(training):
+    def normalize(x, mask, **options):
+        stats = jk.batch_norm_init(3)
+        y, stats = jk.batch_norm(x, None, None, stats, training=training, mask=mask, **options)
+        return y, (stats, jk.batch_statistics(x, mask=mask, **options))
+
+    x, mask = jnp.sin(jnp.arange(12.0)).reshape(4, 3), np.arange(4)[:, None] > 0
+    mapped = jax.vmap(functools.partial(normalize, axis_name="i"), 0, (0, None), "i")
+    assert_close(jax.jit(mapped)(x, mask), jax.jit(normalize)(x, mask))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("backend", LAYER_BACKENDS)
+def test_the_statistics_of_the_batch_are_returned_with_their_gradient(backend, training):
+    options = {"training": training, "backend": backend, "unbiased_running_var": True}
+
+    def returned(x):
+        stats = jk.batch_norm_init(2)
+        return jk.batch_norm(x, None, None, stats, return_batch_stats=True, **options)
+
+    def apart(x):
+        y, stats = jk.batch_norm(x, None, None, jk.batch_norm_init(2), **options)
+        return y, stats, jk.BatchNormStats(x.mean(0), x.var(0))
+
+    def with_gradient(function):
+        def total(x):
+            y, _, (mean, var) = results = function(x)
+            return jnp.sin(y).sum() + (mean**2).sum() + (var**2).sum(), results
+
+        return jax.jit(jax.grad(total, has_aux=True))(jnp.sin(jnp.arange(10.0)).reshape(5, 2) + 1)
+
+    assert_close(with_gradient(returned), with_gradient(apart))
+
+
+@needs_cpu_kernels
+def test_returning_the_statistics_adds_no_pass():
+    def normalize(x, **options):
+        return jk.batch_norm(x, None, None, FRESH, training=True, backend="native", **options)
+
+    program = lowered(functools.partial(normalize, return_batch_stats=True), jnp.ones((64, 1)))
+    assert program.count("custom_call @jk_channel_moments") == 1
+    assert "stablehlo.reduce" not in program

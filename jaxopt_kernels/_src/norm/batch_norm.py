@@ -1,7 +1,7 @@
 """Batch normalization, as a function from running statistics to new ones."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -23,14 +23,21 @@ from jaxopt_kernels._src.norm.normalize import by_batch, by_statistics
 
 
 class BatchNormStats(NamedTuple):
-    """The running mean and variance of each channel."""
+    """The mean and variance of each channel: running statistics, or those of one batch."""
 
     mean: jax.Array
     var: jax.Array
 
 
 def batch_norm_init(num_features: int, dtype: DTypeLike = jnp.float32) -> BatchNormStats:
-    """Running statistics for `num_features` channels: mean 0 and variance 1.
+    """Running statistics for a layer that has seen no batch.
+
+    Args:
+        num_features: The number of channels.
+        dtype: float32 or float64.
+
+    Returns:
+        A `BatchNormStats` with mean 0 and variance 1.
 
     >>> import jaxopt_kernels as jk
     >>> jk.batch_norm_init(2).var.tolist()
@@ -38,7 +45,7 @@ def batch_norm_init(num_features: int, dtype: DTypeLike = jnp.float32) -> BatchN
     """
     if not hasattr(num_features, "__index__") or num_features < 0:
         raise ValueError(f"num_features must be the number of channels, got {num_features!r}.")
-    _check_stats_dtype("dtype", jnp.dtype(dtype))
+    check_stats_dtype("dtype", jnp.dtype(dtype))
     return BatchNormStats(jnp.zeros(num_features, dtype), jnp.ones(num_features, dtype))
 
 
@@ -46,17 +53,30 @@ def batch_norm_init(num_features: int, dtype: DTypeLike = jnp.float32) -> BatchN
 def batch_statistics(
     x: ArrayLike, *, axis: int = -1, mask: ArrayLike | None = None, axis_name: AxisName = None
 ) -> tuple[jax.Array, jax.Array]:
-    """The mean and biased variance of each channel, in float32 or wider. Both are 0 if it is empty.
+    """The mean and biased variance of each channel. The arguments are those of `batch_norm`.
 
-    The arguments are those of `batch_norm`.
+    Returns:
+        Two vectors, in float32 or wider. Both are 0 for a channel without samples.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> mean, var = jk.batch_statistics(jnp.array([[9999.0], [10001.0]]))
     >>> mean.tolist(), var.tolist()
     ([10000.0], [1.0])
     """
-    moments = Batch(x, axis, mask).moments(axis_name)
+    moments = Batch(x, axis, mask, axis_name).moments()
     return moments.mean.ravel(), moments.var.ravel()
+
+
+@overload
+def batch_norm(
+    *args: Any, return_batch_stats: Literal[False] = False, **options: Any
+) -> tuple[jax.Array, BatchNormStats]: ...
+
+
+@overload
+def batch_norm(
+    *args: Any, return_batch_stats: Literal[True], **options: Any
+) -> tuple[jax.Array, BatchNormStats, BatchNormStats]: ...
 
 
 @jax.named_scope("batch_norm")
@@ -74,11 +94,15 @@ def batch_norm(
     mask: ArrayLike | None = None,
     axis_name: AxisName = None,
     backend: str = "auto",
-) -> tuple[jax.Array, BatchNormStats]:
+    return_batch_stats: bool = False,
+) -> tuple[Any, ...]:
     """y = scale·(x - mean) / √(var + eps) + bias, for each channel.
 
+    See Ioffe and Szegedy, "Batch normalization: accelerating deep network training by reducing
+    internal covariate shift" (2015).
+
     Args:
-        x: The input, of rank 2 or more.
+        x: The input, of rank 2 or more. With an `axis_name` it may be one sample of rank 1.
         scale: One factor for each channel, or None.
         bias: One offset for each channel, or None.
         stats: The running statistics, from `batch_norm_init` or an earlier call.
@@ -93,10 +117,13 @@ def batch_norm(
         axis_name: The mapped axis over which the batch is split.
         backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
             where none does.
+        return_batch_stats: Also return the batch's mean and biased variance, which can be
+            differentiated. Training has them anyway; otherwise they are measured for the purpose.
 
     Returns:
-        y, in x's dtype, and the new running statistics, which carry no gradient. A channel whose
-        batch is empty or not finite keeps its running statistics.
+        `y, stats`, or with `return_batch_stats`, `y, stats, batch_stats`. y has x's dtype. `stats`
+            are the new running statistics, which carry no gradient. A channel whose batch is empty
+            or not finite keeps its running statistics.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> x, stats = jnp.array([[1.0], [3.0]]), jk.batch_norm_init(1)
@@ -105,33 +132,32 @@ def batch_norm(
     [-1.  1.] [0.2]
     """
     dispatch.check_backend(backend)
-    batch = Batch(x, axis, mask)
+    batch = Batch(x, axis, mask, axis_name)
     rate = number("update_rate", update_rate, FRACTION)
     epsilon = as_dtype(number("eps", eps, NON_NEGATIVE), batch.values.dtype)
     unbiased = flag("unbiased_running_var", unbiased_running_var)
-    stats = _checked_stats(stats, batch)
+    returns_moments = flag("return_batch_stats", return_batch_stats)
+    stats = as_stats(stats)
+    for name, array in stats._asdict().items():
+        check_stats_dtype(f"stats.{name}", array.dtype)
+        batch.check_channels(f"stats.{name}", array)
 
     gain = None if scale is None else batch.per_channel("scale", scale)
     shift = None if bias is None else batch.per_channel("bias", bias)
     numbers = gain, shift, jnp.asarray(epsilon, batch.values.dtype)
     if flag("training", training):
-        y, moments = by_batch(batch, numbers, axis_name, backend)
+        y, moments = by_batch(batch, numbers, backend, returns_moments)
         stats = _advance(stats, moments, rate, unbiased)
     else:
         mean, var = (batch.per_channel(f"stats.{k}", x) for k, x in stats._asdict().items())
         y = by_statistics(batch, numbers, mean, var, backend)
-    return y, lax.stop_gradient(stats)
+    if not returns_moments:
+        return y, lax.stop_gradient(stats)
+    moments = moments if training else batch.moments()
+    return y, lax.stop_gradient(stats), BatchNormStats(moments.mean.ravel(), moments.var.ravel())
 
 
-def _check_stats_dtype(name: str, dtype: jnp.dtype) -> None:
-    if dtype not in (jnp.float32, jnp.float64):
-        raise TypeError(
-            f"{name} must be float32 or float64, got {dtype}: in 16 bits a running average stops "
-            "moving. Keep the statistics in float32; x may have any precision."
-        )
-
-
-def _checked_stats(stats: object, batch: Batch) -> BatchNormStats:
+def as_stats(stats: object) -> BatchNormStats:
     if not isinstance(stats, tuple | list) or len(stats) != 2:
         fix = "Make one with batch_norm_init."
         if isinstance(stats, Mapping):
@@ -139,11 +165,15 @@ def _checked_stats(stats: object, batch: Batch) -> BatchNormStats:
         raise TypeError(
             f"stats must be a BatchNormStats(mean, var), got {type(stats).__name__}. {fix}"
         )
-    checked = BatchNormStats(*map(jnp.asarray, stats))
-    for name, array in checked._asdict().items():
-        _check_stats_dtype(f"stats.{name}", array.dtype)
-        batch.check_channels(f"stats.{name}", array)
-    return checked
+    return BatchNormStats(*map(jnp.asarray, stats))
+
+
+def check_stats_dtype(name: str, dtype: jnp.dtype) -> None:
+    if dtype not in (jnp.float32, jnp.float64):
+        raise TypeError(
+            f"{name} must be float32 or float64, got {dtype}: in 16 bits a running average stops "
+            "moving. Keep the statistics in float32; x may have any precision."
+        )
 
 
 def _advance(

@@ -27,21 +27,28 @@ class Moments(NamedTuple):
         return self.pivot + self.residual
 
 
+def nan_if_overflowed(var: jax.Array) -> jax.Array:
+    """An infinite variance would give y = bias and finite gradients, and so hide a divergence."""
+    return jnp.where(jnp.isinf(var), jnp.nan, var)
+
+
 class Batch:
     """A checked input. `values` is x in float32 or wider, and 0 wherever it is masked."""
 
-    def __init__(self, x: ArrayLike, axis: int, mask: ArrayLike | None) -> None:
+    def __init__(
+        self, x: ArrayLike, axis: int, mask: ArrayLike | None, axis_name: AxisName = None
+    ) -> None:
         x = real_array("x", x)
-        if x.ndim < 2:
+        if x.ndim < (2 if axis_name is None else 1):
             raise ValueError(
                 f"x must have a batch axis and a channel axis, got shape {x.shape}. For one "
-                "channel, pass x[:, None]; for one sample, x[None]."
+                "channel, pass x[:, None]; for one sample, x[None], or the axis_name of its vmap."
             )
         if not hasattr(axis, "__index__") or not -x.ndim <= axis < x.ndim:
             raise ValueError(
                 f"axis must be the index of the channel axis in x's shape {x.shape}, got {axis!r}."
             )
-        self.axis = int(axis) % x.ndim
+        self.axis, self.axis_name = int(axis) % x.ndim, axis_name
         self.batch_axes = tuple(i for i in range(x.ndim) if i != self.axis)
         self.dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.dtype(jnp.float32)
         self.mask = None if mask is None else boolean_mask("mask", mask, x.shape)
@@ -68,9 +75,9 @@ class Batch:
         self.check_channels(name, array)
         return jnp.expand_dims(array.astype(self.values.dtype), self.batch_axes)
 
-    def moments(self, axis_name: AxisName) -> Moments:
+    def moments(self) -> Moments:
         x = self.values
-        shards = split_axes(axis_name, x)
+        shards = split_axes(self.axis_name, x)
         count = lax.psum(self._local_count(), shards)
 
         def average(terms: jax.Array) -> jax.Array:

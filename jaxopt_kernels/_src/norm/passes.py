@@ -22,6 +22,7 @@ class Passes:
     shape: tuple[int, ...]
     axis: int
     backend: str
+    moments_are_results: bool = False  # If not, they need no derivative.
 
     @property
     def n(self) -> float:
@@ -33,7 +34,7 @@ class Passes:
 
     def moments(self, x: jax.Array) -> Moments:
         def on_xla(x: jax.Array) -> Sequence[jax.Array]:
-            return list(Batch(x, self.axis, None).moments(None)[:3])
+            return list(Batch(x, self.axis, None).moments()[:3])
 
         pivot, residual, var = self._run("jk_channel_moments", on_xla, [x], vectors=3)
         return Moments(pivot, residual, var, jnp.full((1,) * x.ndim, self.n, var.dtype))

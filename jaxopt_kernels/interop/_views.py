@@ -1,0 +1,77 @@
+"""Parameters that are views of one memory, such as a weight and its transpose.
+
+PyTorch steps each by its own gradient and state, in place, so the memory gets all their steps.
+"""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels._src.base.dtypes import is_16_bit
+from jaxopt_kernels._src.base.types import Grads, Params, State
+from jaxopt_kernels.interop._groups import Group
+from jaxopt_kernels.interop._layout import Layout
+from jaxopt_kernels.interop._matches import Transformation
+
+
+def tied(
+    tx: Transformation,
+    params: Params,
+    layout: Layout,
+    tensors: Mapping[str, Any],
+    groups: list[Group],
+    held: set[str],
+) -> Transformation:
+    """`tx`, in which each view of a memory moves by the sum of the views' steps."""
+    sharing = collections.defaultdict(list)
+    group_of = {name: group for group in groups for name in group.names}
+    for name in group_of:
+        if hasattr(tensor := tensors[name], "data_ptr") and tensor.numel():
+            sharing[tensor.device, tensor.data_ptr()].append(name)
+    for names in sharing.values():
+        trained, kept = set(names) - held, set(names) & layout.used.keys()
+        if not trained or len(trained | kept) < 2:
+            continue
+        leaves = [i for i, sources in enumerate(layout.sources) if kept & set(sources)]
+        obstacles = {
+            "convert leaves one out": bool(trained - kept),
+            "they have weight decay or a trust ratio": any(
+                group_of[x].options["weight_decay"] or group_of[x].has_trust_ratio for x in trained
+            ),
+            "they have 16 bits": any(is_16_bit(jax.tree.leaves(params)[i].dtype) for i in leaves),
+        }
+        if reason := next((reason for reason, applies in obstacles.items() if applies), None):
+            raise ValueError(
+                f"{names} share their memory, so PyTorch adds up their steps. That cannot be "
+                f"matched if {reason}. To train one of them alone, list the others in frozen= and "
+                "leave them out in convert."
+            )
+        places = jax.tree.leaves(layout.convert({name: _places(tensors[name]) for name in names}))
+        tx = _adding_steps(tx, {i: np.asarray(places[i], np.int32) for i in leaves})
+    return tx
+
+
+def _places(tensor: Any) -> np.ndarray:
+    """Where each element lies in the memory, counted from 1. Elements of other weights get 0."""
+    indices = np.indices(tuple(tensor.shape), sparse=True)
+    return np.asarray(1 + sum(i * n for i, n in zip(indices, tensor.stride(), strict=True)))
+
+
+def _adding_steps(tx: Transformation, places: dict[int, np.ndarray]) -> Transformation:
+    size = 1 + max(int(x.max()) for x in places.values())
+
+    def update(grads: Grads, state: State, params: Params = None, **extra: Any) -> Any:
+        updates, state = tx.update(grads, state, params, **extra)
+        leaves, structure = jax.tree.flatten(updates)
+        total: Any = sum(
+            jnp.zeros(size, leaves[i].dtype).at[place].add(leaves[i]) for i, place in places.items()
+        )
+        for i, place in places.items():
+            leaves[i] = jnp.where(place > 0, total[place], leaves[i])
+        return jax.tree.unflatten(structure, leaves), state
+
+    return Transformation(tx.init, update)
