@@ -23,7 +23,8 @@ from benchmarks.results import Run
 
 
 def _workloads() -> list[Workload]:
-    dense = [w for module in (optimizers, layers, resnet) for w in module.workloads()]
+    dense = list(layers.as_users_call_it())
+    dense += [w for module in (optimizers, layers, resnet) for w in module.workloads()]
     if machine.ON_CPU:
         others = [mesh, sparse, catching_up, recommenders, compilation]
     else:

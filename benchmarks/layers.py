@@ -29,17 +29,32 @@ _BATCHES = [
 
 
 def _jax(
-    name: str, function: Callable[..., Any], inputs: Callable[[], Any], *targets: Target
+    name: str,
+    function: Callable[..., Any],
+    inputs: Callable[[], Any],
+    *targets: Target,
+    donated: bool = True,
 ) -> Contender:
     """`function` returns the arrays to compare, and any others that a user would need."""
 
     def build() -> Runner:
         args = jax.tree.map(jnp.array, inputs())
+        if not donated:
+            return _into_fresh_buffers(function, args)
         # The last results are donated, so that the new ones need no fresh pages.
         results = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
         return jax_runner(lambda _, *a: function(*a), results, *args, outcome=lambda out: out[0])
 
     return Contender(name, build, targets)
+
+
+def _into_fresh_buffers(function: Callable[..., Any], args: Any) -> Runner:
+    compiled = jax.jit(function).lower(*args).compile()
+
+    def step() -> None:
+        jax.block_until_ready(compiled(*args))
+
+    return Runner(step, lambda: [np.array(x, np.float32) for x in compiled(*args)[0]])
 
 
 @functools.lru_cache(maxsize=1)
@@ -53,6 +68,7 @@ def _batch_norm(
     axis: int,
     *,
     training: bool = True,
+    donated: bool = True,
     dtype: str = "float32",
     mean_targets: Sequence[Target] = (),
 ) -> Workload:
@@ -77,7 +93,7 @@ def _batch_norm(
             y, pull_back, stats = jax.vjp(functools.partial(forward, stats), *args, has_aux=True)
             return (y, *pull_back(dy)), stats
 
-        return _jax(name, function, inputs, *targets)
+        return _jax(name, function, inputs, *targets, donated=donated)
 
     def with_torch() -> Runner:
         dy, stats, x, *affine = jax.tree.map(pytorch.tensor, inputs("float32"))
@@ -89,7 +105,7 @@ def _batch_norm(
             y = torch.nn.functional.batch_norm(x, *stats, *affine, training=training)
             return [y, *torch.autograd.grad(y, leaves, dy)] if training else [y]
 
-        return pytorch.runner(
+        return (pytorch.runner if donated else pytorch.plain_runner)(
             step if training else torch.inference_mode()(step),
             lambda out: [a.movedim(1, axis) if a.ndim > 1 else a for a in out],
         )
@@ -138,6 +154,12 @@ def _smooth_l1(size: int) -> Workload:
         in_jax("jk.smooth_l1_loss", ours, Target(1.5, PEERS)),
     ]
     return Workload("Smooth L1, mean and gradient", 12 * size, contenders, f"{size:,} elements")
+
+
+def as_users_call_it() -> Iterator[Workload]:
+    """These must run before any `pytorch.runner`, which changes the allocator's settings."""
+    means, mode = (Target(1.5, "flax"), Target(1.25, "PyTorch")), "float32 training, not donated"
+    yield from (_batch_norm(mode, *b, donated=False, mean_targets=means) for b in _BATCHES)
 
 
 def workloads() -> Iterator[Workload]:

@@ -54,4 +54,19 @@ def runner(step: Callable[[], Any], outcome: Callable[[Any], list[Any]]) -> Runn
         if not ON_CPU:
             torch.cuda.synchronize()
 
-    return Runner(blocking_step, lambda: [x.detach().float().cpu().numpy() for x in outcome(last)])
+    return Runner(blocking_step, lambda: _arrays(outcome(last)))
+
+
+def plain_runner(step: Callable[[], Any], outcome: Callable[[Any], list[Any]]) -> Runner:
+    """With the allocator as it comes, and results that are dropped after each step."""
+
+    def blocking_step() -> None:
+        step()
+        if not ON_CPU:
+            torch.cuda.synchronize()
+
+    return Runner(blocking_step, lambda: _arrays(outcome(step())))
+
+
+def _arrays(tensors: list[Any]) -> list[np.ndarray]:
+    return [x.detach().float().cpu().numpy() for x in tensors]

@@ -15,24 +15,9 @@ from benchmarks.harness import Contender, Runner, Workload, jax_runner
 from benchmarks.machine import AUTO, FOR_LAYERS
 from benchmarks.optimizers import by_step, by_update
 from benchmarks.targets import Target
+from jaxopt_kernels.interop.linen import BatchNorm
 
 BATCH, SIDE, CLASSES, CURVE_STEPS, RATE = 8, 64, 1000, 10, 2e-4
-
-
-class BatchNorm(nn.Module):
-    """`jk.batch_norm` with the class and variable names of flax's, so that weights fit both."""
-
-    @nn.compact
-    def __call__(self, x: Any) -> Any:
-        channels = x.shape[-1]
-        scale = self.param("scale", nn.initializers.ones, channels)
-        bias = self.param("bias", nn.initializers.zeros, channels)
-        mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
-        var = self.variable("batch_stats", "var", jnp.ones, channels)
-        stats = jk.BatchNormStats(mean.value, var.value)
-        y, stats = jk.batch_norm(x, scale, bias, stats, training=True, backend=FOR_LAYERS)
-        mean.value, var.value = stats
-        return y
 
 
 class ResNet18(nn.Module):
@@ -83,15 +68,17 @@ def _training(norm: Callable[[], Any], tx: Any, how: Callable[..., Any]) -> Runn
 
 
 def workloads() -> Iterator[Workload]:
-    norm = functools.partial(nn.BatchNorm, use_running_average=False, momentum=0.9)
+    options = {"use_running_average": False, "momentum": 0.9}
+    peer_norm = functools.partial(nn.BatchNorm, **options)
+    norm = functools.partial(BatchNorm, **options, backend=FOR_LAYERS)
     peer_tx, tx = (
         optax.lamb(RATE, weight_decay=0.01),
         jk.lamb(RATE, weight_decay=0.01, backend=AUTO),
     )
-    peer = Contender("flax and optax", lambda: _training(norm, peer_tx, by_update))
+    peer = Contender("flax and optax", lambda: _training(peer_norm, peer_tx, by_update))
     ours = Contender(
-        "jk.batch_norm and jk.lamb",
-        lambda: _training(BatchNorm, tx, by_step),
+        "interop.linen.BatchNorm and jk.lamb",
+        lambda: _training(norm, tx, by_step),
         [Target(1, peer.name)],
     )
     case = f"{BATCH} images of {SIDE}x{SIDE}, {CURVE_STEPS} losses compared"

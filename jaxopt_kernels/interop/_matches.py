@@ -1,7 +1,7 @@
 """For each PyTorch optimizer, the one of this library that takes its steps, and its state."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxopt_kernels._src.optimizers.rmsprop import rmsprop
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
 from jaxopt_kernels.interop._groups import Group
 
-Transformation = optax.GradientTransformationExtraArgs
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 _FIELDS = {"momentum_buffer": "trace", "square_avg": "nu", "grad_avg": "mu"}
 _FIELDS |= {"exp_avg": "mu", "exp_avg_sq": "nu", "sum": "sum_of_squares"}
 
@@ -44,11 +44,12 @@ def counts(group: Group, step: int) -> dict[str, int]:
 def part(group: Group, rate: LearningRate, step: int, count: int, **options: Any) -> Part:
     saved = group.options
     own_rate = (lambda t: rate(t + step - count)) if callable(rate) and count != step else rate
-    tx = _optimizer(group, own_rate, saved, weight_decay=saved["weight_decay"], **options)
+    tx = _optimizer(group, own_rate, weight_decay=saved["weight_decay"], **options)
     return Part(_changing_gradients(tx, _negated) if saved.get("maximize") else tx, count)
 
 
-def _optimizer(group: Group, rate: LearningRate, saved: Any, **options: Any) -> Transformation:
+def _optimizer(group: Group, rate: LearningRate, **options: Any) -> Transformation:
+    saved = group.options
     if group.kind == "SGD":
         options |= {"dampening": saved["dampening"] if saved["momentum"] else 0.0}
         options |= {"nesterov": saved["nesterov"], "lr_in_momentum": False}
@@ -69,8 +70,10 @@ def _optimizer(group: Group, rate: LearningRate, saved: Any, **options: Any) -> 
         return lamb(rate, b1, b2, eps, **options)
     if saved["decoupled_weight_decay"] or not saved["weight_decay"]:
         return adamw(rate, b1, b2, eps, **options)
-    tx = adamw(rate, b1, b2, eps, **options | {"weight_decay": 0.0})
-    return _changing_gradients(tx, _plus_decay(saved["weight_decay"]))
+    options["weight_decay"] = 0.0
+    return _changing_gradients(
+        adamw(rate, b1, b2, eps, **options), _plus_decay(saved["weight_decay"])
+    )
 
 
 def slots(groups: list[Group], weights: dict[str, np.ndarray]) -> dict[str, dict[str, Any]]:
@@ -85,7 +88,7 @@ def slots(groups: list[Group], weights: dict[str, np.ndarray]) -> dict[str, dict
 
 def _slots_of(group: Group, name: str, dtype: np.dtype) -> dict[str, Any]:
     if name not in group.buffers:
-        starts = {
+        starts: dict[str, dict[str, Any]] = {
             "RMSpropTF": {"nu": 1},
             "Adagrad": {"sum_of_squares": group.options.get("initial_accumulator_value")},
         }

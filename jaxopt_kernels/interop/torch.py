@@ -186,8 +186,8 @@ def _clipping_limit(groups: list[Group]) -> float | None:
     limit, *others = {group.options.get("max_grad_norm") for group in groups}
     if others:
         raise ValueError(
-            "The groups differ in max_grad_norm, but Lamb clips them all by its constructor's. Pass "
-            "the optimizer itself, or set that value in every group."
+            "The groups differ in max_grad_norm, but Lamb clips them all by its constructor's. "
+            "Pass the optimizer itself, or set that value in every group."
         )
     return limit
 

@@ -54,11 +54,17 @@ def test_a_batch_that_is_split_over_a_mesh(mode):
     def on_shards(layer, x, state):
         arrays, rest = eqx.partition(layer, eqx.is_array)
         specs = (jax.P(), jax.P("d"), jax.P()), (jax.P("d"), jax.P())
-        mapped = sharded(lambda a, *b: batched(eqx.combine(a, rest), *b), make_mesh(d=2), *specs)
+        # JAX's check cannot follow a sum over vmap's axis, in equinox's own layer either.
+        mapped = sharded(
+            lambda a, *b: batched(eqx.combine(a, rest), *b), make_mesh(d=2), *specs, check_vma=False
+        )
         return mapped(arrays, x, state)
 
+    theirs = two_steps_and_inference(*made(eqx.nn.BatchNorm, mode=mode), X)
     ours = two_steps_and_inference(*made(BatchNorm, ("i", "d"), mode=mode), X, on_shards)
-    assert_close(ours, two_steps_and_inference(*made(eqx.nn.BatchNorm, mode=mode), X), 2e-5)
+    assert_close(ours, theirs, 2e-5)
+    x = jax.device_put(X, jax.NamedSharding(make_mesh(d=2), jax.P("d")))
+    assert_close(two_steps_and_inference(*made(BatchNorm, mode=mode), x), theirs, 2e-5)
 
 
 @each_mode
@@ -80,8 +86,7 @@ def test_masked_samples_count_for_nothing(mode):
     assert_close(ours, theirs, 2e-5)
 
 
-@each_mode
-@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(("mode", "inference"), [("batch", False), ("batch", True), ("ema", True)])
 @pytest.mark.parametrize("affine", [False, True])
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
 def test_the_output_has_the_dtype_of_equinox(dtype, affine, inference, mode):

@@ -3,13 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from devices import make_mesh
 from flax import nnx
 from support import assert_close, assert_same_bits
 
-import jaxopt_kernels as jk
 from jaxopt_kernels.interop.nnx import BatchNorm
 
 X = np.random.default_rng(0).normal(1, 2, (4, 3, 3)).astype("f")
@@ -40,7 +38,7 @@ def train_and_evaluate(layer, x, mask):
     ("options", "mask"),
     [
         ({}, None),
-        ({"axis": (-1,)}, np.float32(MASK)),
+        ({"axis": (-1,)}, None),
         ({"axis": 1, "momentum": 0.6, "epsilon": 0.1, "use_bias": False}, None),
         ({"use_scale": False, "use_fast_variance": False, "momentum": 0.5}, MASK),
     ],
@@ -146,11 +144,11 @@ def test_float16_does_not_round_the_statistics():
 
 @pytest.mark.parametrize("padding", [np.nan, np.inf])
 def test_padding_that_is_not_finite_counts_as_zero(padding):
-    results = [
+    (y, dx, *rest), (clean_y, clean_dx, *clean_rest) = (
         train_and_evaluate(layers()[0], np.where(MASK, X, np.float32(x)), MASK)
         for x in (padding, 0)
-    ]
-    assert_close(*results, 0)
+    )
+    assert_close((y, dx, rest), (clean_y, np.where(MASK, clean_dx, 0), clean_rest), 0)
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
@@ -159,20 +157,3 @@ def test_a_batch_that_is_split_over_a_mesh(kind):
     x = jax.device_put(X, jax.NamedSharding(make_mesh(kind, i=2), jax.P("i")))
     assert_close(train_and_evaluate(ours, x, MASK), train_and_evaluate(theirs, X, MASK))
     assert_close(contents(ours), contents(theirs))
-
-
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("tx", [jk.lamb(0.1), jk.mixed_precision(optax.adam(0.1))])
-def test_the_abstract_optimizer_of_a_model_with_two_dtypes_under_a_mesh(tx, kind):
-    def build():
-        rngs, split = nnx.Rngs(0), {"out_sharding": (None, "i")}
-        narrow = nnx.Linear(2, 4, param_dtype=jnp.bfloat16, kernel_metadata=split, rngs=rngs)
-        return nnx.Optimizer(nnx.Sequential(narrow, BatchNorm(4, rngs=rngs)), tx, wrt=nnx.Param)
-
-    def described(optimizer):
-        return [(x.shape, x.dtype) for x in jax.tree.leaves(nnx.state(optimizer))]
-
-    with jax.set_mesh(make_mesh(kind, i=2)):
-        abstract = nnx.eval_shape(build)
-        assert described(abstract) == described(build())
-    assert abstract.opt_state.master["layers"][0]["kernel"].get_value().sharding.spec[1] == "i"

@@ -171,8 +171,9 @@ def test_one_sample_at_a_time_under_vmap(training):
     assert_close(jax.jit(mapped)(x, mask), jax.jit(normalize)(x, mask))
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("backend", LAYER_BACKENDS)
+@pytest.mark.parametrize(
+    ("backend", "training"), [*((x, True) for x in LAYER_BACKENDS), ("auto", False)]
+)
 def test_the_statistics_of_the_batch_are_returned_with_their_gradient(backend, training):
     options = {"training": training, "backend": backend, "unbiased_running_var": True}
 

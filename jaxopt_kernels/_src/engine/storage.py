@@ -10,6 +10,7 @@ from jax import lax
 from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit, negative_zero
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import PyTree, Skip
+from jaxopt_kernels._src.engine.no_master import no_master
 from jaxopt_kernels._src.engine.rounding import Noise
 from jaxopt_kernels._src.engine.skipping import unless_skipped, update_unless_skipped
 from jaxopt_kernels._src.engine.trees import ParamTree
@@ -31,8 +32,10 @@ def initial_masters(tree: ParamTree, master_weights: bool) -> PyTree:
     # optax.tree.map_params finds param-shaped fields by passing a tree without leaves.
     if dtypes and all(dtype is None for dtype in dtypes):
         return None
-    pairs = zip(tree.leaves, dtypes, strict=True)
-    return tree.structure.unflatten(None if d is None else param.astype(d) for param, d in pairs)
+    return tree.structure.unflatten(
+        no_master(path) if dtype is None else param.astype(dtype)
+        for path, param, dtype in zip(tree.paths, tree.leaves, dtypes, strict=True)
+    )
 
 
 def weights(param: jax.Array, master: jax.Array | None = None) -> jax.Array:

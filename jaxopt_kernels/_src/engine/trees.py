@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient
 from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree
+from jaxopt_kernels._src.engine.no_master import NoMaster
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
 
 _LEAVE_OUT = "Cast it or, if it is not trained, leave it out: make it None, or use optax.masked."
@@ -118,7 +119,7 @@ class ParamTree:
             if tree is None
             else self.flatten(f"state.{name}", tree, _OTHER_STATE)
         )
-        arrays = [None if leaf is None else _as_array(leaf) for leaf in leaves]
+        arrays = [None if isinstance(x, NoMaster | None) else _as_array(x) for x in leaves]
         for path, param, array, expected in zip(
             self.paths, self.leaves, arrays, types, strict=True
         ):

@@ -79,7 +79,7 @@ def batch_norm(
 ) -> tuple[jax.Array, BatchNormStats, BatchNormStats]: ...
 
 
-@jax.named_scope("batch_norm")
+@jax.named_scope("batch_norm")  # type: ignore[misc]
 def batch_norm(
     x: ArrayLike,
     scale: ArrayLike | None,
