@@ -60,7 +60,8 @@ test-oldest test-newest: test-%: $(VENV)/built
 	$(INTERPRETER) -m venv $(VENV)-$*
 	@$(call install,$(VENV)-$*,test) --upgrade $(PINS)
 	$(VENV)-$*/bin/python -m jaxopt_kernels
-	$(FROM_SOURCE) JAXOPT_KERNELS_REQUIRE_NATIVE=1 $(VENV)-$*/bin/pytest -q $(PARALLEL) $(ARGS)
+	$(FROM_SOURCE) JAXOPT_KERNELS_REQUIRE_NATIVE=1 $(VENV)-$*/bin/python -m pytest -q \
+	  -rfEs -p tests.skip_missing_packages $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .

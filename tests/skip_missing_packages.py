@@ -1,9 +1,11 @@
-"""A pytest plugin for `make test INSTALLED=1`: what imports an absent optional package is skipped.
+"""A pytest plugin: what imports an optional package that is absent, or unusable, is skipped.
 
-Without it that is a failure, so an ordinary run cannot lose tests unnoticed.
+It is for `make test INSTALLED=1` and `make test-newest`. Without it that is a failure, so an
+ordinary run cannot lose tests unnoticed.
 """
 
 import doctest
+import traceback
 
 import pytest
 
@@ -14,6 +16,10 @@ def absent_package(error):
     while error is not None:
         if isinstance(error, ModuleNotFoundError) and error.name in OPTIONAL:
             return error.name
+        if isinstance(error, ImportError) and (error.name or "").startswith("jax._src"):
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if (importer := frame.f_globals["__name__"]).partition(".")[0] in OPTIONAL:
+                return f"a release of {importer} that suits this JAX"
         in_doctest = isinstance(error, doctest.UnexpectedException)
         error = error.exc_info[1] if in_doctest else error.__cause__
     return None

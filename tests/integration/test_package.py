@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,14 @@ def test_importing_starts_no_back_end():
 @needs_native
 def test_the_report_names_the_back_end():
     assert "native kernels: loaded" in python("-m", "jaxopt_kernels")
+
+
+def test_the_package_imports_each_of_its_dependencies():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    source = "".join(x.read_text(encoding="utf-8") for x in ROOT.glob("jaxopt_kernels/**/*.py"))
+    imported = set(re.findall(r"^(?:from|import) (\w+)", source, re.M))
+    # Users run their chex variant tests on the library.
+    assert {re.match(r"\w+", x)[0] for x in project["dependencies"]} - imported == {"chex"}
 
 
 def snippets(page):

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "handler.h"
+#include "pages.h"
 #include "stream.h"
 
 namespace jk {
@@ -36,6 +37,7 @@ class Channels {
   // Sets each out[i] to element(i, channel).
   template <typename Stored, typename Element>
   void Map(Stored* out, const Element& element) const {
+    MapPages(call_, out, size() * sizeof(Stored));
     const bool streams = ShouldStream(out, size() * sizeof(Stored));
     const int64_t span = run_ == 1 ? count_ : run_, tile_size = streams ? kStreamed : kChunkSize;
     const int64_t chunks = CeilDivide(size(), kChunkSize);
