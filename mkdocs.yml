@@ -7,6 +7,7 @@ theme:
 
 nav:
   - Home: index.md
+  - start.md
   - optimizers.md
   - wrappers.md
   - sparse.md

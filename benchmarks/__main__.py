@@ -57,7 +57,7 @@ def main() -> None:
     print(report.heading(run), flush=True)
     for _, cases in itertools.groupby(chosen, lambda workload: workload.name):
         results = [measure(workload, options.rounds) for workload in cases]
-        print(*report.tables(results), flush=True)
+        print(*report.tables(results, with_targets=True), flush=True)
         run["results"] += results
     if not options.only:
         publish.save(run)

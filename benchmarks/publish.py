@@ -33,7 +33,7 @@ def render(device: str, root: Path = ROOT) -> None:
         parts.append(f"![Each row's time over its floor]({image.name})\n")
     else:
         print("The chart is left out: matplotlib is not installed.")
-    section = "\n".join([*parts, *report.tables(run["results"])])
+    section = "\n".join([*parts, *report.tables(run["results"], with_targets=False)])
     start, end = f"<!-- {kind} results -->\n", f"<!-- end of {kind} results -->\n"
     before, _, rest = page.read_text(encoding="utf-8").partition(start)
     page.write_text(before + start + section + end + rest.partition(end)[2], encoding="utf-8")

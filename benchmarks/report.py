@@ -73,11 +73,12 @@ def _by_case(cases: list[Result]) -> Iterator[list[str]]:
         yield ["Geometric mean", *map(_ms, means.values()), "", verdicts]
 
 
-def _table(cases: list[Result]) -> str:
+def _table(cases: list[Result], with_targets: bool) -> str:
     compact = cases[0]["compact"]
     columns = zip(*(_by_case(cases) if compact else _by_contender(cases)), strict=True)
-    header, *body = zip(*(column for column in columns if any(column[1:])), strict=True)
-    rule = ["---", *["--:"] * (len(header) - 2), "---"]
+    shown = (x for x in columns if any(x[1:]) and (with_targets or x[0] != "Targets"))
+    header, *body = zip(*shown, strict=True)
+    rule = ["---" if title == "Targets" or not i else "--:" for i, title in enumerate(header)]
     lines = [f"### {cases[0]['name']}", ""]
     lines += [f"| {' | '.join(cells)} |" for cells in (header, rule, *body)]
     if not compact:
@@ -85,5 +86,6 @@ def _table(cases: list[Result]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def tables(results: Iterable[Result]) -> Iterator[str]:
-    return (_table(list(cases)) for _, cases in itertools.groupby(results, lambda r: r["name"]))
+def tables(results: Iterable[Result], *, with_targets: bool) -> Iterator[str]:
+    by_name = itertools.groupby(results, lambda result: result["name"])
+    return (_table(list(cases), with_targets) for _, cases in by_name)

@@ -26,17 +26,15 @@ RECORDED_STEPS = np.arange(RECORD_EVERY, STEPS + 1, RECORD_EVERY)
 _images, _held_out_images, _labels, _held_out_labels = digits.load()
 
 
-def init(dtype: Any = jnp.float32) -> Any:
-    he = jax.nn.initializers.he_normal(dtype=jnp.float32)
-    layers = [
+def init() -> Any:
+    he = jax.nn.initializers.he_normal()
+    return [
         {"kernel": he(jax.random.key(i), (m, n)), "bias": jnp.zeros(n)}
         for i, (m, n) in enumerate(itertools.pairwise(WIDTHS))
     ]
-    return optax.tree.cast(layers, dtype)
 
 
 def _logits(params: Any, images: Any) -> jax.Array:
-    # Activations are float32, so that runs differ only in how weights and state are kept.
     x = jnp.reshape(images, (len(images), -1))
     for layer in params:  # Pixels are not negative, so the first relu does nothing.
         x = jax.nn.relu(x) @ layer["kernel"] + layer["bias"][None]
@@ -54,7 +52,6 @@ def accuracy(params: Any) -> jax.Array:
 
 def train(
     tx: optax.GradientTransformation,
-    dtype: Any = jnp.float32,
     record: Callable[[Any, Any], Any] = lambda params, state: loss(params),
 ) -> tuple[Any, Any]:
     """Returns the last params, and `record(params, state)` stacked for each of `RECORDED_STEPS`."""
@@ -74,7 +71,7 @@ def train(
         return params, history
 
     shape = len(RECORDED_STEPS), RECORD_EVERY, BATCH_SIZE
-    return run(init(dtype), np.random.default_rng(0).integers(len(_images), size=shape))
+    return run(init(), np.random.default_rng(0).integers(len(_images), size=shape))
 
 
 def panels(count: int = 1, **options: Any) -> Any:

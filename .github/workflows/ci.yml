@@ -11,12 +11,14 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: | # The last is the default.
+            3.13
+            3.11
           cache: pip
           cache-dependency-path: pyproject.toml
       - run: .ci/run

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxopt_kernels.interop._kinds import KINDS, check_class, read_options
-from jaxopt_kernels.interop._tensors import to_number, widened
+from jaxopt_kernels.interop._tensors import address, to_number, widened
 
 
 class Group(NamedTuple):
@@ -108,18 +108,20 @@ def _own_names(optimizer: Any, entries: Sequence[Any], tensors: dict[str, Any]) 
 
 
 def _by_address(groups: Sequence[Any], tensors: dict[str, Any]) -> list[list[str | None]]:
-    """Each parameter takes the first free name of its memory, as in `named_parameters`."""
+    """Each parameter's name, or None. A tied one has its first name, as in `named_parameters`."""
+    params = {id(param): param for group in groups for param in group["params"]}
+    names = {id(x): name for name, x in reversed(tensors.items()) if id(x) in params}
     free = collections.defaultdict(list)
     for name, tensor in tensors.items():
-        if hasattr(tensor, "data_ptr"):
-            free[_address(tensor)].append(name)
-    params = {id(param): param for group in groups for param in group["params"]}
-    names = {key: x.pop(0) for key, param in params.items() if (x := free[_address(param)])}
+        if hasattr(tensor, "data_ptr") and id(tensor) not in params:
+            free[address(tensor)].append(name)
+    users = collections.Counter(map(address, params.values()))
+    for key, param in params.items():
+        # Of two parameters at one address, only empty ones may be mistaken for each other.
+        is_clear = users[address(param)] == 1 or not param.numel()
+        if key not in names and is_clear and free[address(param)]:
+            names[key] = free[address(param)].pop(0)
     return [[names.get(id(param)) for param in group["params"]] for group in groups]
-
-
-def _address(tensor: Any) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
 
 
 def _checked_names(names: Any, entries: Sequence[Any], tensors: Mapping[str, Any]) -> list[Any]:

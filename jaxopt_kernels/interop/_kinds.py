@@ -1,6 +1,7 @@
 """The PyTorch optimizers that can be imported: how each is recognized, and what is refused."""
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -45,6 +46,12 @@ _UNMATCHED = {"amsgrad": True, "caution": True, "bias_correction": False, "grad_
 
 def check_class(optimizer: Any) -> None:
     """Refuses an object whose `step` is its own: its groups may look like those of another."""
+    if any(getattr(optimizer, f"_optimizer_step_{x}_hooks", None) for x in ("pre", "post")):
+        warnings.warn(
+            "The optimizer has step hooks, which are not imported. If one changes the weights or "
+            "the gradients, do the same in your training step.",
+            stacklevel=4,
+        )
     if not callable(step := getattr(type(optimizer), "step", None)):
         return
     step = inspect.unwrap(step)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.arguments import FRACTION, NON_NEGATIVE, number
+from jaxopt_kernels._src.base.arrays import boolean_mask
 from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.norm.batch_norm import BatchNormStats, batch_norm
 
@@ -40,7 +41,9 @@ def channel_axes(axis: Any, x: jax.Array) -> tuple[int, ...]:
 
 def mask_for(x: jax.Array, mask: ArrayLike | None) -> Any:
     """As in flax, a mask may have any dtype, and broadcasts from the right."""
-    return None if mask is None else jnp.array(mask, bool, ndmin=x.ndim)
+    return (
+        None if mask is None else boolean_mask("mask", jnp.array(mask, bool, ndmin=x.ndim), x.shape)
+    )
 
 
 def widened(stats: Any) -> BatchNormStats:

@@ -62,6 +62,8 @@ class Layout:
                 "convert gets a dictionary of NumPy arrays, without batch norm's buffers: "
                 "import_batch_norm reads those."
             )
+            if self._hidden:
+                error.add_note(f"Nor does it get {sorted(self._hidden)}, unless it asks by name.")
             raise
 
 

@@ -47,4 +47,14 @@ def named_tensors(model: Any) -> dict[str, Any]:
                 f"model must map names to tensors, but model[{name!r}] is a dictionary. If this "
                 f"is a whole checkpoint, pass the model's entry, one of {list(entries)[:8]}."
             )
-    return tensors
+    # The parameters themselves, which an optimizer's can be told from even if they share memory.
+    own = dict(model.named_parameters()) if hasattr(model, "named_parameters") else {}
+    return tensors | {
+        name: x
+        for name, x in own.items()
+        if name in tensors and address(x) == address(tensors[name])
+    }
+
+
+def address(tensor: Any) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tuple(tensor.shape), tensor.stride()

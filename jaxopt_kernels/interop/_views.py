@@ -4,7 +4,7 @@ PyTorch steps each by its own gradient and state, in place, so the memory gets a
 """
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -27,19 +27,17 @@ def tied(
     held: set[str],
 ) -> Transformation:
     """`tx`, in which each view of a memory moves by the sum of the views' steps."""
-    sharing = collections.defaultdict(list)
     group_of = {name: group for group in groups for name in group.names}
-    for name in group_of:
-        if hasattr(tensor := tensors[name], "data_ptr") and tensor.numel():
-            sharing[tensor.device, tensor.data_ptr()].append(name)
-    for names in sharing.values():
-        trained, kept = set(names) - held, set(names) & layout.used.keys()
+    relevant = (group_of.keys() - held) | layout.used.keys()
+    for names in _overlapping({name: x for name, x in tensors.items() if name in relevant}):
+        trained, kept = group_of.keys() & set(names) - held, layout.used.keys() & set(names)
         if not trained or len(trained | kept) < 2:
             continue
         leaves = [i for i, sources in enumerate(layout.sources) if kept & set(sources)]
         obstacles = {
             "convert leaves one out": bool(trained - kept),
-            "they have weight decay or a trust ratio": any(
+            "they have weight decay or a trust ratio": len(trained) > 1
+            and any(
                 group_of[x].options["weight_decay"] or group_of[x].has_trust_ratio for x in trained
             ),
             "they have 16 bits": any(is_16_bit(jax.tree.leaves(params)[i].dtype) for i in leaves),
@@ -50,15 +48,31 @@ def tied(
                 f"matched if {reason}. To train one of them alone, list the others in frozen= and "
                 "leave them out in convert."
             )
-        places = jax.tree.leaves(layout.convert({name: _places(tensors[name]) for name in names}))
+        before = min(tensors[name].storage_offset() for name in names) - 1
+        # Counted from 1, since the elements of other weights get 0.
+        places = jax.tree.leaves(layout.convert({x: _places(tensors[x]) - before for x in names}))
         tx = _adding_steps(tx, {i: np.asarray(places[i], np.int32) for i in leaves})
     return tx
 
 
+def _overlapping(tensors: Mapping[str, Any]) -> Iterator[list[str]]:
+    """The names of each set of tensors that have elements in common."""
+    storages = collections.defaultdict(list)
+    for name, x in tensors.items():
+        if hasattr(x, "untyped_storage") and x.numel() and not x.is_sparse:
+            storages[x.device, x.untyped_storage().data_ptr()].append(name)
+    for names in (names for names in storages.values() if len(names) > 1):
+        places = {name: _places(tensors[name]) for name in names}
+        users = np.zeros(1 + max(x.max() for x in places.values()), np.int16)
+        for place in places.values():
+            users[place] += 1
+        yield [name for name, place in places.items() if (users[place] > 1).any()]
+
+
 def _places(tensor: Any) -> np.ndarray:
-    """Where each element lies in the memory, counted from 1. Elements of other weights get 0."""
-    indices = np.indices(tuple(tensor.shape), sparse=True)
-    return np.asarray(1 + sum(i * n for i, n in zip(indices, tensor.stride(), strict=True)))
+    """Where each element lies in the tensor's storage."""
+    steps = zip(np.indices(tuple(tensor.shape), sparse=True), tensor.stride(), strict=True)
+    return np.asarray(tensor.storage_offset() + sum(i * stride for i, stride in steps))
 
 
 def _adding_steps(tx: Transformation, places: dict[int, np.ndarray]) -> Transformation:

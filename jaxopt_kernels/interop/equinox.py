@@ -224,12 +224,12 @@ def _write(
 
 def _has_trained(layer: eqx.nn.BatchNorm, state: eqx.nn.State) -> jax.Array:
     progress, _ = _read(layer, state)
-    return ~progress if layer.mode == "ema" else progress > 0
+    return (~progress if layer.mode == "ema" else progress > 0)[..., None]
 
 
 def _filled(layer: eqx.nn.BatchNorm, progress: jax.Array, like: jax.Array) -> ArrayLike:
     """The share of an average that batches have given."""
     if layer.mode == "ema":
         return 1.0
-    share = one_minus_power(float(layer.momentum), progress.astype(like.dtype))
-    return jnp.where(progress == 0, 1, share)
+    count = progress.astype(like.dtype)[..., None]  # Layers may be stacked.
+    return jnp.where(count == 0, 1, one_minus_power(float(layer.momentum), count))

@@ -114,7 +114,7 @@ CASES = {
         lambda x, y, _: jk.smooth_l1_loss(x, y, reduction="mean"), (jk.smooth_l1_loss,)
     ),
     "masked smooth L1": Case(
-        lambda x, y, _: jk.smooth_l1_loss(x, y, where=y > 0), has_kernel=False
+        lambda x, y, _: jk.smooth_l1_loss(x, y, where=y > 0, weights=y[0]), has_kernel=False
     ),
     "smooth L1 gradient": Case(
         lambda x, y, _: jk.smooth_l1_grad(x, y, 1.0), (jk.smooth_l1_grad,), has_kernel=False
@@ -122,6 +122,11 @@ CASES = {
     "batch norm": Case(batch_norm(training=True), (jk.batch_norm, jk.batch_norm_init)),
     "masked batch norm": Case(batch_norm(training=True, masked=True), has_kernel=False),
     "batch norm in inference": Case(batch_norm(training=False)),
+    "folding": Case(
+        lambda x, y, _: jk.fold_batch_norm(x, y[0], y[1], y[2], (y[3], y[4] ** 2)),
+        (jk.fold_batch_norm,),
+        has_kernel=False,
+    ),
     "batch statistics": Case(
         lambda x, y, _: jk.batch_statistics(x), (jk.batch_statistics,), has_kernel=False
     ),
@@ -149,7 +154,8 @@ def lines_with(pattern, traced, platform):
 
 
 def test_the_cases_cover_every_public_function():
-    public = {getattr(jk, name) for name in jk.__all__} - {jk.load_kernels}
+    on_the_host = {jk.load_kernels, jk.reestimate_batch_norm}
+    public = {getattr(jk, name) for name in jk.__all__} - on_the_host
     covered = {function for case in CASES.values() for function in case.covers}
     assert covered == {member for member in public if not inspect.isclass(member)}
 

@@ -39,7 +39,7 @@ def test_verdict(speed, against, expected):
 
 
 def test_publishing_replaces_only_its_own_section(tmp_path):
-    from benchmarks import publish
+    from benchmarks import publish, report
 
     def result(case, flax_seconds):
         rows = [
@@ -59,4 +59,6 @@ def test_publishing_replaces_only_its_own_section(tmp_path):
 
     text = page.read_text()
     assert text.startswith("before\n") and text.endswith("after\n") and "stale" not in text
-    assert "| Geometric mean | 2 | 1 | 1 |  | 1.8x flax: met (2.00x) |" in text
+    assert "| Geometric mean | 2 | 1 | 1 |  |\n" in text and "Targets" not in text
+    (printed,) = report.tables([result("a", 0.001), result("b", 0.004)], with_targets=True)
+    assert "| Geometric mean | 2 | 1 | 1 |  | 1.8x flax: met (2.00x) |" in printed

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 from support import assert_close, assert_same_bits, minus, random_tree
 
 import jaxopt_kernels as jk
@@ -68,6 +67,8 @@ def test_flax_train_state():
 
 
 def test_flax_nnx():
+    from flax import nnx
+
     r = recipe("Flax nnx")
     for y in (r.y, r.y + 1000, r.y * jnp.nan, r.y):
         r.train_step(r.model, r.optimizer, r.x, y)
@@ -145,6 +146,36 @@ def test_a_plateau_reduces_the_rate_as_optax_does_in_float32():
     expected, reference = with_optax(tx, lambda p: r.loss(p, r.x, r.y), start, 40)
     assert state.inner_state[1].scale == reference[1].scale < 0.1
     assert_moved_alike(params, state, expected, start)
+
+
+def test_seeded_masters_keep_the_digits_of_the_checkpoint():
+    r = recipe("Masters from")
+    assert r.params["w"][0, 0] == 0.5
+    assert_same_bits(jk.master_params(r.state, r.params), r.checkpoint)
+    grads = jax.tree.map(jnp.ones_like, r.checkpoint)
+    params, state = jk.step(r.tx, grads, r.state, r.params)
+    expected, _ = jk.step(r.tx, grads, r.tx.init(r.checkpoint), r.checkpoint)
+    assert_close(jk.master_params(state, params), expected, 2e-7)
+
+
+def test_the_average_is_that_of_float32_weights():
+    r = recipe("An average")
+    start, tx = r.init(jnp.bfloat16), optax.adamw(1e-3)
+    expected = weights = r.init(jnp.float32)
+    state, gradient = tx.init(weights), jax.jit(jax.grad(r.loss))
+    for _ in range(20):
+        grads = optax.tree.cast(
+            gradient(optax.tree.cast_like(weights, start), r.x, r.y), jnp.float32
+        )
+        weights, state = jax.jit(jk.step, static_argnums=0)(tx, grads, state, weights)
+        expected = {"w": 0.99 * expected["w"] + 0.01 * weights["w"]}
+    assert_close(minus(r.average, start), minus(expected, start), 1e-3)
+
+
+def test_the_logged_norm_is_that_of_a_step_which_moves_no_parameter():
+    r = recipe("Logging")
+    assert_same_bits(r.params, r.init(jnp.bfloat16))
+    assert_close(r.update_norm, 2e-4, 1e-3)  # Adam's first step moves each of four weights by 1e-4.
 
 
 RATE = optax.linear_schedule(0.1, 0.01, 8)

@@ -144,3 +144,16 @@ def test_reestimating_and_folding(cls, mode):
     folded = jk.fold_batch_norm(linear.weight, linear.bias, norm.weight, norm.bias, stats, axis=0)
     linear = eqx.tree_at(lambda x: (x.weight, x.bias), linear, folded)
     assert_close(jax.vmap(linear)(inputs), batched(eqx.nn.inference_mode(model), X, state)[0])
+
+
+@each_mode
+def test_reestimating_layers_that_are_stacked(mode):
+    def build():
+        return eqx.filter_vmap(lambda _: BatchNorm(3, "i", mode=mode))(jnp.arange(2))
+
+    def each_on_its_own_input(model, state, x):
+        return eqx.filter_vmap(forward)(model, state, jnp.stack([x, 2 * x]))
+
+    model, state = eqx.nn.make_with_state(build)()
+    state = reestimate_batch_norm(each_on_its_own_input, model, state, [X])
+    assert_close(running_statistics(model, state).var, np.outer([1, 4], X.var((0, 2))), 2e-5)

@@ -141,18 +141,43 @@ def test_two_empty_parameters(torch):
     assert_goes_on_alike(import_optimizer(optimizer, model), model, optimizer, x)
 
 
-@pytest.mark.parametrize("is_frozen", [False, True])
-@pytest.mark.parametrize("width", [3, 2])
-def test_a_weight_and_its_transposed_view_stay_tied(torch, width, is_frozen):
-    model = torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.Linear(width, 3))
-    model[1].weight = torch.nn.Parameter(model[0].weight.detach().T, not is_frozen)
-    optimizer, x = torch.optim.Adam(model.parameters(), lr=0.1), torch.randn(4, 3)
+@pytest.mark.parametrize("second", ["trained", "frozen", "left out"])
+@pytest.mark.parametrize(
+    ("width", "view"),
+    [(3, lambda w: w.T), (2, lambda w: w.T), (3, lambda w: w), (3, lambda w: w[1:])],
+    ids=["square", "transposed", "same", "slice"],
+)
+def test_a_weight_and_a_view_of_it_stay_tied(torch, width, view, second):
+    layers = torch.nn.Linear(3, width), torch.nn.Linear(width, 3, bias=False)
+    model, x = torch.nn.Sequential(*layers), torch.randn(4, 3)
+    model[1].weight = torch.nn.Parameter(view(model[0].weight.detach()), second != "frozen")
+    groups = [{"params": model[1].parameters(), "lr": 0.03}, {"params": model[0].parameters()}]
+    optimizer = torch.optim.Adam(groups[second == "left out" :], lr=0.1)
     train(model, optimizer, x)
+    frozen = ["1.weight"] if second == "left out" else None
+    assert_goes_on_alike(import_optimizer(optimizer, model, frozen=frozen), model, optimizer, x)
+
+    if second == "trained":
+        optimizer.param_groups[0]["weight_decay"] = 0.1
+        with pytest.raises(ValueError, match=r"share their memory.* weight decay"):
+            import_optimizer(optimizer, model)
+
+
+def test_columns_of_one_storage_are_not_tied(torch):
+    model, x = torch.nn.Linear(3, 3), torch.randn(4, 3)
+    storage = torch.randn(3, 4)
+    model.weight, model.bias = map(torch.nn.Parameter, (storage[:, 1:], storage[:, 0]))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
     assert_goes_on_alike(import_optimizer(optimizer, model), model, optimizer, x)
 
-    optimizer.param_groups[0]["weight_decay"] = 0.1
-    with pytest.raises(ValueError, match=r"share their memory.* weight decay"):
+
+def test_a_step_hook_gives_a_warning(torch):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.register_step_post_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="step hooks") as caught:
         import_optimizer(optimizer, model)
+    assert caught[0].filename == __file__
 
 
 def test_one_cycle_is_refused_only_if_it_cycles_the_momentum(torch):

@@ -6,7 +6,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from devices import make_mesh
-from flax import nnx, serialization
+from flax import nnx
 from support import assert_same_bits
 
 import jaxopt_kernels as jk
@@ -53,36 +53,12 @@ def test_a_sharded_restore_from_the_abstract_state(tx, kind, tmp_path):
     assert_same_bits(nnx.state(resumed), nnx.state(trained))
 
 
-def test_checkpoints_are_the_same_with_and_without_a_mesh(tmp_path):
-    plain = nnx.state(build(jk.lamb(0.1))[1])
+def test_a_real_state_is_the_same_with_and_without_a_mesh():
+    def state():
+        return nnx.state(build(jk.lamb(0.1))[1])
+
+    plain = state()
     with jax.set_mesh(make_mesh(i=2)):
-        meshed = nnx.state(build(jk.lamb(0.1))[1])
-    packed = [serialization.to_bytes(nnx.to_pure_dict(x)) for x in (plain, meshed)]
-    assert packed[0] == packed[1]
-    assert_same_bits(*(serialization.from_bytes(nnx.to_pure_dict(meshed), x) for x in packed))
-    with ocp.StandardCheckpointer() as checkpointer:
-        for name, saved, target in [("a", plain, meshed), ("b", meshed, plain)]:
-            checkpointer.save(tmp_path / name, saved)
-            checkpointer.wait_until_finished()
-            assert_same_bits(checkpointer.restore(tmp_path / name, target), target)
-
-
-@pytest.mark.parametrize(
-    "tx",
-    [
-        jk.lamb(0.1),
-        jk.mixed_precision(optax.adam(0.1)),
-        jk.lazy_rows(jk.adamw(0.1), catch_up=True),
-        jk.mixed_precision(jk.lazy_rows(jk.adamw(0.1), catch_up=True)),
-    ],
-)
-def test_a_state_made_from_variables_keeps_its_structure(tx):
-    def step(state, params):
-        if isinstance(optax.tree.get(state, "row_steps"), nnx.State):
-            params, state = jk.catch_up(tx, state, params)
-        return jk.step(tx, params, state, params)[1]
-
-    with jax.set_mesh(make_mesh(i=2)):
-        params = nnx.state(build(tx)[0], nnx.Param)
-        state = tx.init(params)
-        assert jax.tree.structure(jax.eval_shape(step, state, params)) == jax.tree.structure(state)
+        others = state(), jax.jit(state)(), jax.tree.map(jnp.zeros_like, nnx.eval_shape(state))
+    assert plain["opt_state"]["master"]["layers"][1]["bias"].get_value() is None
+    assert {jax.tree.structure(x) for x in others} == {jax.tree.structure(plain)}

@@ -53,6 +53,11 @@ def test_what_is_not_finite_does_not_count():
     assert_those_of((mean[1], var[1]), X[:, 1])
 
 
+def test_statistics_that_were_lost_are_found_again():
+    lost = jax.tree.map(lambda x: x * np.nan, STALE)
+    assert_those_of(jk.reestimate_batch_norm(jax.jit(update), lost, BATCHES), X)
+
+
 def test_masked_batches_are_weighted_by_their_samples():
     batches = [
         (x, np.arange(4)[:, None] < n) for x, n in zip(np.split(X, 3), [4, 0, 2], strict=True)
@@ -111,7 +116,7 @@ MISTAKES = {
     r"has \['mean', 'scale'\]": {"stats": {"bn": {"mean": jnp.ones(2), "scale": jnp.ones(2)}}},
     "is bfloat16": {"stats": jax.tree.map(jnp.bfloat16, STALE)},
     "weight must return": {"weight": lambda batch: -1},
-    "Pass weight=": {"batches": [0]},
+    r"lengths \[2, 12\].* Pass weight=": {"batches": [{"key": np.zeros(2), "x": X}]},
 }
 
 

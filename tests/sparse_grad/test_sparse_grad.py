@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 from support import assert_close, densified
 
@@ -237,11 +236,15 @@ def test_equinox():
 
 
 def nnx_model():
+    from flax import nnx
+
     rngs = nnx.Rngs(0)
     return nnx.Sequential(nnx.Embed(ROWS, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs))
 
 
 def test_flax_nnx_returns_its_state_through_aux():
+    from flax import nnx
+
     graph, params, rest = nnx.split(nnx_model(), nnx.Param, ...)
 
     def loss(params):

@@ -69,7 +69,10 @@ def load_kernels() -> None:
 
     The CUDA kernels are included if they were built. Tracing a step does this by itself. Call it in
     a process that runs a step without tracing it, before loading an executable from
-    `jax.experimental.serialize_executable`.
+    `jax.experimental.serialize_executable`. It returns nothing.
+
+    >>> import jaxopt_kernels as jk
+    >>> jk.load_kernels()  # doctest: +SKIP
     """
     reason = why_unavailable()
     if not reason and CUDA.path.exists() and devices("cuda"):

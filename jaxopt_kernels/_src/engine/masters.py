@@ -18,8 +18,14 @@ def _holds_masters(node: PyTree) -> bool:
 def master_params(state: State, params: Params) -> Params:
     """`params` with each 16-bit leaf in float32, with the digits that its master holds.
 
-    `state` may be that of a chain, partition or other wrapper around this library's optimizers or
-    `mixed_precision`. Where a parameter was edited since the last step, its own value is returned.
+    Args:
+        state: The state of one of this library's optimizers or of `mixed_precision`, or that of a
+            chain, partition or other wrapper around them.
+        params: The params that this state steps.
+
+    Returns:
+        A tree like `params`. Where a parameter was edited since the last step, it holds the
+            parameter's own value.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> tx, params = jk.momentum(2.0**-10), jnp.ones((), jnp.bfloat16)

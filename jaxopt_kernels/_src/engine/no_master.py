@@ -1,38 +1,31 @@
-"""What a tree of masters holds for a leaf that has none."""
+"""What a tree of masters holds for a leaf that has none: None, with one exception.
 
-import dataclasses
-import functools
-import sys
+Under a mesh, `nnx.eval_shape` asks each variable for its sharding, and fails on one that holds
+None. Checkpoints depend on that None, so a stand-in exists only while that function runs.
+"""
+
+import traceback
 
 import jax
 
-from jaxopt_kernels._src.base.types import Path, PyTree
 
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
+@jax.tree_util.register_pytree_node_class
 class NoMaster:
-    """None, for an nnx variable under a mesh, where `nnx.eval_shape` asks each for its sharding.
-
-    It has no leaves, and orbax and flax save it as None.
-    """
+    """It has no leaves, and the first tree operation after `nnx.eval_shape` turns it into None."""
 
     sharding = jax.P()
 
+    def tree_flatten(self) -> tuple[tuple[()], None]:
+        return (), None
 
-def no_master(path: Path) -> NoMaster | None:
-    in_variable = path[-1:] == (jax.tree_util.GetAttrKey("value"),) and "flax.nnx" in sys.modules
-    return _saved_as_none() if in_variable and not jax.sharding.get_abstract_mesh().empty else None
-
-
-def keeping_blanks(old: PyTree, new: PyTree) -> PyTree:
-    """The new masters, with each `NoMaster` of the old in place of a None."""
-    return jax.tree.map(lambda x, y: y if x is None else x, new, old, is_leaf=lambda x: x is None)
+    @staticmethod
+    def tree_unflatten(*_: object) -> "NoMaster | None":
+        return no_master()
 
 
-@functools.cache
-def _saved_as_none() -> NoMaster:
-    from flax import serialization
-
-    serialization.register_serialization_state(NoMaster, lambda _: None, lambda blank, _: blank)
-    return NoMaster()
+def no_master() -> NoMaster | None:
+    if jax.sharding.get_abstract_mesh().empty:
+        return None
+    callers = (frame for frame, _ in traceback.walk_stack(None))
+    modules = (x.f_globals["__name__"] for x in callers if x.f_code.co_name == "eval_shape")
+    return NoMaster() if any(name.startswith("flax.nnx") for name in modules) else None

@@ -36,7 +36,14 @@ def nonzero_parts(tree: PyTree) -> Arrays:
 
 
 def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> jax.Array:
-    """Whether no leaf holds an inf or a NaN, on any shard of `axis_name`.
+    """Whether no leaf holds an inf or a NaN. This is the check of `skip_nonfinite`.
+
+    Args:
+        tree: A pytree of arrays and `RowSparse`s.
+        axis_name: The mapped axis over which leaves are split. All its shards get one answer.
+
+    Returns:
+        A boolean scalar.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> bool(jk.all_finite({"w": jnp.array([1.0, jnp.inf])}))

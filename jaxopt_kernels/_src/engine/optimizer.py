@@ -16,7 +16,6 @@ from jaxopt_kernels._src.engine import gradients, groups, rounding, skipping, st
 from jaxopt_kernels._src.engine import state as states
 from jaxopt_kernels._src.engine.catching_up import Past
 from jaxopt_kernels._src.engine.gradients import Gradient, Prepared
-from jaxopt_kernels._src.engine.no_master import keeping_blanks
 from jaxopt_kernels._src.engine.norms import Clip
 from jaxopt_kernels._src.engine.operands import Outcome, Step, Stored, Table, Traits
 from jaxopt_kernels._src.engine.options import NamedMask, Options
@@ -145,7 +144,7 @@ class Optimizer(Stepper):
 
         fields = {name: field(name, slot(k)) for k, name in enumerate(self.rule.slots())}
         if state.master is not None:
-            fields["master"] = keeping_blanks(state.master, field("master", lambda x: x.master))
+            fields["master"] = field("master", lambda x: x.master)
         results = with_new(tree.leaves, lambda x: x.change if x.param is None else x.param)
         lag = Lag(with_new(lag.row_steps, lambda x: x.row_steps), past)
         return tree.structure.unflatten(results), state._replace(**fields), lag, ratios

@@ -32,10 +32,8 @@ def initial_masters(tree: ParamTree, master_weights: bool) -> PyTree:
     # optax.tree.map_params finds param-shaped fields by passing a tree without leaves.
     if dtypes and all(dtype is None for dtype in dtypes):
         return None
-    return tree.structure.unflatten(
-        no_master(path) if dtype is None else param.astype(dtype)
-        for path, param, dtype in zip(tree.paths, tree.leaves, dtypes, strict=True)
-    )
+    pairs, blank = zip(tree.leaves, dtypes, strict=True), no_master()
+    return tree.structure.unflatten(blank if d is None else param.astype(d) for param, d in pairs)
 
 
 def weights(param: jax.Array, master: jax.Array | None = None) -> jax.Array:

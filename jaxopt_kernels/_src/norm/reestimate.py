@@ -32,12 +32,13 @@ def reestimate_batch_norm(
 
     Args:
         update: `update(stats, batch)` runs the model in training mode, and returns its new running
-            statistics. It is called under `jax.vmap`. Jit it for speed.
+            statistics. It must apply each layer once, so pass two views of the data as two
+            batches. It is called under `jax.vmap`. Jit it for speed.
         stats: The running statistics: a pytree of `BatchNormStats`, flax linen's "batch_stats", or
             the `nnx.BatchStat` state of an nnx model.
         batches: The data, which is read once.
         weight: A function that says how many samples a batch has. By default, the length of the
-            batch's first array. Pass one if batches are masked, or differ along other axes.
+            batch's arrays. Pass one if batches are masked, or differ along other axes.
 
     Returns:
         A tree like `stats`. A layer that `update` never moves, such as a frozen one, keeps its
@@ -51,7 +52,11 @@ def reestimate_batch_norm(
     >>> print(f"{mean[0]:.3f} {var[0]:.3f}")
     3.000 5.000
     """
-    model, pools = _Model(update, stats), dict[Layer, _Pool]()
+    model = _Model(update, stats)
+    # A NaN would not be seen to move.
+    pools = {
+        x: _Pool() for x in model.layers if not all(jnp.isfinite(model.leaves[i]).all() for i in x)
+    }
     for batch in batches:
         size = float(weight(batch)) if weight else _length(batch)
         if not 0 <= size < math.inf:
@@ -103,7 +108,7 @@ class _Model:
         return [np.asarray(x, np.float64) for x in jax.vmap(run)(jnp.array([0, _FAR]))]
 
     def has_moved(self, layer: Layer, results: list[np.ndarray]) -> bool:
-        return not all(np.array_equal(results[i][0], self.leaves[i], equal_nan=True) for i in layer)
+        return not all(np.array_equal(results[i][0], self.leaves[i]) for i in layer)
 
 
 @dataclasses.dataclass
@@ -153,6 +158,10 @@ def _layers(stats: PyTree) -> list[Layer]:
 
 
 def _length(batch: PyTree) -> int:
-    if (first := next((x for x in jax.tree.leaves(batch) if np.ndim(x)), None)) is None:
-        raise ValueError("A batch holds no array that shows its size. Pass weight=.")
-    return len(first)
+    lengths = {len(x) for x in jax.tree.leaves(batch) if np.ndim(x)}
+    if len(lengths) != 1:
+        raise ValueError(
+            f"The arrays of a batch have the lengths {sorted(lengths)}, so its size is unclear. "
+            "Pass weight=, a function that returns it."
+        )
+    return lengths.pop()

@@ -12,7 +12,6 @@ from jaxopt_kernels._src.base.dtypes import is_16_bit, negative_zero
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import Grads, Params, PyTree, Skip, State
 from jaxopt_kernels._src.engine import rounding, skipping, storage
-from jaxopt_kernels._src.engine.no_master import keeping_blanks
 from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper, apply_updates
 from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows import operations as rows
@@ -111,9 +110,7 @@ class MixedPrecision(Wrapper):
                 else rounding.Noise(key, rounding.path_hash(path), (), param.shape)
             )
             moves.append(self._move(param, master, change, noise, skip, call.apply))
-        master = state.master
-        if master is not None:
-            master = keeping_blanks(master, unflatten(move.master for move in moves))
+        master = None if state.master is None else unflatten(move.master for move in moves)
         return unflatten(move.result for move in moves), MixedPrecisionState(
             skipping.next_count(idle, steps), master, inner_state
         )
