@@ -33,8 +33,6 @@ def test_twenty_steps_end_at_the_weights_of_pytorch(case, backend):
     state = {i: under(f"state/{i}/", arrays) for group in groups for i in group["params"]}
     is_wide = case["dtype"] == "float64"
     options = {"frozen": case["hyper"]["frozen"], "backend": backend}
-    if is_wide and backend == "native":
-        options["backend"] = "auto"  # The CUDA kernels have no float64.
     if "initial_lr" in groups[0]:
         options["learning_rate"] = [
             lambda t, peak=group["initial_lr"]: peak / (1 + t.astype(float) / 10)
