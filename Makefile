@@ -36,8 +36,12 @@ demo: $(call needs,demo)
 test: $(call needs,test)
 	$(PYTEST) $(PARALLEL) $(ARGS)
 
+# ARGS may select tests in only one of the two runs, and pytest exits with 5 in the other.
+UNLESS_NONE_SELECTED = $(if $(ARGS),|| [ $$? = 5 ])
 test-slow: $(call needs,test $(if $(NO_TORCH),,slow))
-	STOCK_XLA=1 $(PYTEST) $(PARALLEL) -m "slow or stock_xla" $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) $(ARGS)
+	$(PYTEST) $(PARALLEL) -m "slow and not stock_xla" $(ARGS) $(UNLESS_NONE_SELECTED)
+	STOCK_XLA=1 $(PYTEST) $(PARALLEL) -m stock_xla $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) \
+	  $(ARGS) $(UNLESS_NONE_SELECTED)
 
 emulated = JAX_PLATFORMS=cpu JAXOPT_KERNELS_REQUIRE_NATIVE=1 JAXOPT_KERNELS_EMULATOR=build/$(1)/libemulated.so
 SANITIZERS = ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \

@@ -15,7 +15,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
 # Most of the suite's time is XLA making machine code for programs that run once. These more than
-# halve that. `make test-slow` runs without them, as users do.
+# halve that. `make test-slow` runs the tests marked `stock_xla` without them, as users do.
 QUICK_TO_COMPILE = [
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_llvm_disable_expensive_passes",

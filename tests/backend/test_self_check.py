@@ -14,6 +14,7 @@ pytestmark = needs_native
 
 
 @pytest.mark.slow
+@pytest.mark.stock_xla
 def test_it_runs_every_kernel_of_a_gpu_and_passes(monkeypatch, capsys):
     called, call = set(), library.call
 

@@ -9,6 +9,7 @@ from two_processes import Job, launch, relative_difference
 
 
 @pytest.mark.slow
+@pytest.mark.stock_xla
 def test_a_run_resumes_on_fewer_devices_to_the_same_result(tmp_path):
     whole, resumed = two_processes.train_and_resume(tmp_path)
     assert whole.accuracy > 0.9
@@ -18,6 +19,7 @@ def test_a_run_resumes_on_fewer_devices_to_the_same_result(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.stock_xla
 def test_a_process_that_fails_ends_the_job(tmp_path, capfd):
     with pytest.raises(RuntimeError, match="ended with status"):
         launch(Job(tmp_path, 1, resumes=True))

@@ -6,6 +6,8 @@ import pytest
 import six_bytes
 import word_vectors
 
+pytestmark = pytest.mark.stock_xla
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", digits.RECIPES, ids=lambda recipe: recipe.name)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from test_package import ROOT, snippets
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.stock_xla]
 
 
 def run(*command, cwd, **variables):

@@ -45,6 +45,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 PAGES.remove(ROOT / "docs/recipes.md")  # test_recipes.py runs it, section by section.
 
 
+@pytest.mark.stock_xla
 @pytest.mark.quick_only("README")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run(page):

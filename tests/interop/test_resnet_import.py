@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.stock_xla]
 
 
 @pytest.fixture

@@ -188,6 +188,7 @@ def test_a_loss_sees_the_dense_optimizer_s_rows(name, backend):
 
 
 @pytest.mark.slow
+@pytest.mark.stock_xla
 @pytest.mark.skipif(IS_EMULATED, reason="it takes ten minutes there")
 @pytest.mark.parametrize("name", ["momentum", "adamw", "lamb"])
 def test_no_drift_in_100_000_steps(name):
