@@ -1,7 +1,6 @@
 """Momentum, RMSProp, Adagrad, AdamW, LAMB, smooth L1 and batch norm for JAX and optax."""
 
 from jaxopt_kernels._src.backend.library import load_kernels
-from jaxopt_kernels._src.engine.masters import master_params
 from jaxopt_kernels._src.engine.norms import all_finite
 from jaxopt_kernels._src.engine.transformation import step
 from jaxopt_kernels._src.losses.smooth_l1 import smooth_l1_grad, smooth_l1_loss
@@ -25,6 +24,7 @@ from jaxopt_kernels._src.transforms.catch_up import catch_up
 from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState
 from jaxopt_kernels._src.transforms.clipping import clip_by_global_norm, global_norm
 from jaxopt_kernels._src.transforms.lazy_rows import lazy_rows
+from jaxopt_kernels._src.transforms.master_params import master_params
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecisionState, mixed_precision
 from jaxopt_kernels._src.transforms.skip_together import SkipTogetherState, skip_together
 

@@ -60,7 +60,11 @@ def _tables(
 
         def step(carry: PyTree, ids: jax.Array) -> PyTree:
             tables, (state, t) = carry
-            grads = jk.sparse_value_and_grad(loss, True)(tables, (ids + t % 2) % rows)[1]
+            ids = (ids + t % 2) % rows
+            if catch_up:
+                touched = jk.touched_rows(loss, True)(tables, ids)
+                tables, state = jk.catch_up(tx, state, tables, touched)
+            grads = jk.sparse_value_and_grad(loss, True)(tables, ids)[1]
             if fused:
                 tables, state = jk.step(tx, grads, state, tables)
             else:

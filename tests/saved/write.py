@@ -62,6 +62,7 @@ class CatchUpCase:
         for ids, values in zip(
             rows["ids"].reshape(3, 3), rows["values"].reshape(3, 3, 2), strict=True
         ):
+            table, state = jk.catch_up(tx, state, table, ids.astype(int))
             table, state = jk.step(tx, jk.RowSparse(ids.astype(int), values, 40), state, table)
         return {"params": table, "state": state}
 

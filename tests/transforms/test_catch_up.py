@@ -62,9 +62,21 @@ def gradients(count):
     return [gradient(rng.integers(-1, ROWS - 8, 4), seed) for seed in range(count)]
 
 
-def train(tx, params, grads, step=jk.step, state=None):
+def rows_of(grads):
+    def is_sparse(node):
+        return isinstance(node, jk.RowSparse)
+
+    return jax.tree.map(lambda g: g.ids if is_sparse(g) else None, grads, is_leaf=is_sparse)
+
+
+def train(tx, params, grads, step=jk.step, state=None, own=None, rows=rows_of):
+    """`own` lists the parts of `tx` that catch up, if it hides them."""
+
     def one(carry, grads):
-        return step(tx, grads, carry[1], carry[0]), None
+        params, state = carry
+        for part in own or [tx] * ("CatchUpState" in str(jax.tree.structure(state))):
+            params, state = jk.catch_up(part, state, params, rows(grads))
+        return step(tx, grads, state, params), None
 
     stacked = jax.tree.map(lambda *x: jnp.stack(x), *grads)
     carry = params, tx.init(params) if state is None else state
@@ -126,6 +138,8 @@ def test_any_course_of_training_follows_the_dense_optimizer(name, events):
             current = [i for i in listed if i >= 0] if kind == "some" else range(ROWS)
             assert_close(*(np.asarray(x["a"])[list(current)] for x in (params, expected)), 1e-5)
             continue
+        if kind == "step":
+            params, state = catch_up(state, params, rows_of(grads))
         grads["head"] *= np.nan if kind == "nan" else 1
         before = params, state[:-1]
         params, state = step(grads, state, params, skip_update=kind == "skip")
@@ -204,6 +218,8 @@ def test_no_drift_in_100_000_steps(name):
             once = jnp.where(t % 1000 == 7, 20 + t // 1000, -1)
             ids = jnp.append(jax.random.randint(key, (3,), 0, 20), once)
             grad = jk.RowSparse(ids, jax.random.normal(key, (4, WIDTH)) + 0.01, rows)
+            if tx is not dense:
+                carry = jk.catch_up(tx, carry[1], carry[0], ids)
             return jk.step(tx, form(grad), carry[1], carry[0])
 
         return jax.lax.fori_loop(0, steps, one, (first, tx.init(first)))
@@ -271,7 +287,7 @@ def test_it_finds_its_state_in_a_partition(dtype):
         jk.lazy_rows(tx, catch_up={key: key == name for key in labels})
         for tx, name in zip(dense, "ab", strict=True)
     ]
-    params, state = train(build(*lazy), start(dtype), GRADS[:20])
+    params, state = train(build(*lazy), start(dtype), GRADS[:20], own=lazy)
     for own in lazy:
         params, state = caught_up(own, params, state)
     expected = jk.master_params(*train(build(*dense), start(dtype), DENSE_GRADS[:20])[::-1])
@@ -307,7 +323,7 @@ def test_tables_that_are_lazy_frozen_or_given_a_dense_gradient(backend, step):
     first = start() | {"head": jnp.array([-0.0, 1, 2])}
     tx = jk.lazy_rows(dense, catch_up={"a": True, "b": False, "head": True})
     grads = [g | {"a": g["a"].to_dense()} for g in GRADS[:10]]
-    params, _ = caught_up(tx, *train(tx, first, grads, step))
+    params, _ = caught_up(tx, *train(tx, first, grads, step, rows=lambda _: None))
     assert_follows(params["a"], train(dense, first, DENSE_GRADS[:10])[0]["a"], first["a"])
     assert_close(params["b"], train(jk.lazy_rows(dense), first, grads)[0]["b"])
     assert_same_bits(params["head"], first["head"])
@@ -354,7 +370,8 @@ def test_vmap_grad_and_injected_rates():
     def make(learning_rate):
         return jk.lazy_rows(RULES["adamw"](learning_rate), catch_up=TABLES)
 
-    injected = train(optax.inject_hyperparams(make)(RATE), start(), GRADS[:10], update_and_apply)
+    tx = optax.inject_hyperparams(make)(RATE)
+    injected = train(tx, start(), GRADS[:10], update_and_apply, own=[make(0.0)])
     expected = train(RULES["adamw"](RATE), start(), DENSE_GRADS[:10])[0]
     assert_follows(caught_up(make(0.0), *injected)[0], expected, start())
 

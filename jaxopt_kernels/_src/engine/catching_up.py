@@ -9,6 +9,7 @@ products of the others move as any idle row does.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import jax
@@ -17,9 +18,9 @@ import numpy as np
 import optax
 from jax import lax
 
-from jaxopt_kernels._src.base.collectives import surely_split_axes
+from jaxopt_kernels._src.base.collectives import marked_varying, surely_split_axes, varying_axes
 from jaxopt_kernels._src.base.types import Scalar
-from jaxopt_kernels._src.engine import rounding
+from jaxopt_kernels._src.engine import on_xla, rounding
 from jaxopt_kernels._src.engine.idling import FACTORS, Idling, Passage, Rates
 from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored, Visit
 from jaxopt_kernels._src.engine.skipping import unless_skipped
@@ -76,13 +77,35 @@ def due_rows(step: Step, table: Stored, past: Past) -> jax.Array:
     return jnp.minimum(ids, np.uint32(rows)).astype(np.int32)
 
 
+def with_first_products(step: Step, tables: Sequence[Stored], past: Past) -> Past:
+    """The first step measures its tables, which may have been loaded or edited since `init`."""
+    if past.products is None:
+        return past
+
+    def measured() -> jax.Array:
+        return _measured(on_xla, step, list(tables), past.steps, _idling(step, step.t - 1))[1]
+
+    if not isinstance(is_first := past.steps == 0, jax.core.Tracer):
+        return past._replace(products=measured()) if is_first else past
+    unsummed = (set(varying_axes(x)) - set(step.sum_axes(x)) for x in tables)
+    axes = set(varying_axes(past, step.rule, step.t)).union(*unsummed)
+
+    def alike(x: jax.Array | None) -> jax.Array:
+        return marked_varying(x, tuple(axes - set(varying_axes(x))))
+
+    products = lax.cond(is_first, lambda: alike(measured()), lambda: alike(past.products))
+    # XLA would copy the tables unless the step, which overwrites them, must wait for this.
+    never = (products[0, 0, 0] > 1) & (products[0, 0, 0] < 0)
+    return past._replace(history=jnp.where(never, 0, past.history), products=products)
+
+
 def step_rows(
     arithmetic: Arithmetic, step: Step, leaves: list[Stored], past: Past | None
 ) -> tuple[list[Outcome], Ratios, Past | None]:
     """Steps the listed rows. With a past, they catch up first, and the others fall behind."""
     if past is None:
         return (*arithmetic.run(step, leaves), None)
-    before, now = _idling(step, step.t - 1), _idling(step, step.t)
+    before, now = _last_idling(step, past), _idling(step, step.t)
     history, steps = _opened(past, before), optax.safe_increment(past.steps)
     measures = past.products is not None
     leaves, listed = _visit(arithmetic, step, leaves, Visit(past.steps, steps, history, measures))
@@ -120,7 +143,7 @@ def catch_up_rows(
     arithmetic: Arithmetic, step: Step, leaves: list[Stored], past: Past, *, every_row: bool
 ) -> tuple[list[Outcome], Past]:
     """Brings the listed rows up to date. `step` is the one that would come next."""
-    now, measures = _idling(step, step.t - 1), past.products is not None
+    now, measures = _last_idling(step, past), past.products is not None
     visit = Visit(past.steps, past.steps, _opened(past, now), measures and not every_row)
     leaves, listed = _visit(arithmetic, step, leaves, visit)
     if past.products is None:
@@ -135,6 +158,12 @@ def _idling(step: Step, t: jax.Array) -> Idling:
     idling = step.rule.at(jnp.maximum(t, 1)).idling()
     assert idling is not None
     return idling
+
+
+def _last_idling(step: Step, past: Past) -> Idling:
+    last = past.history[0, :, (past.steps - 1) % past.history.shape[-1]]
+    t = jnp.maximum(step.t - 1, 1)
+    return _idling(step, t).as_recorded(jnp.unstack(last), t, past.steps > 0)
 
 
 def _opened(past: Past, now: Idling) -> jax.Array:

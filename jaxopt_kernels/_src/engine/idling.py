@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
 from jaxopt_kernels._src.base.types import Scalar
 
@@ -32,6 +33,16 @@ class Rates(NamedTuple):
     moves: jax.Array  # 0 where its `lr_scale` is, and otherwise 1.
 
 
+def missed(row_steps: jax.Array, steps: jax.Array, horizon: int) -> tuple[jax.Array, jax.Array]:
+    """The place of each row's passage in the history, and whether that passage is lost.
+
+    No step lets a row outlive the history, so that one was edited in. The longest passage then
+    shows whether the row would have moved.
+    """
+    is_lost = (steps - row_steps).astype(jnp.uint32) >= horizon
+    return jnp.where(is_lost, steps + 1, row_steps) % horizon, is_lost
+
+
 class Idling(abc.ABC):
     """The idle form of a rule that has the numbers of one step."""
 
@@ -50,6 +61,10 @@ class Idling(abc.ABC):
         self, passage: Passage, param: jax.Array, slots: Slots
     ) -> tuple[jax.Array | None, Slots]:
         """How far the passage moves a row, if at all, and the slots that it leaves."""
+
+    def as_recorded(self, last: Passage, t: jax.Array, is_recorded: jax.Array) -> Self:
+        """This form of step t, with the numbers that the passage of that one step shows."""
+        return self
 
     def factors(self, passage: Passage, param: jax.Array, slots: Slots) -> list[jax.Array]:
         """For a trust ratio: the parameter after the passage, and the parts of its direction."""

@@ -15,6 +15,7 @@ from jaxopt_kernels._src.base.dtypes import negative_zero, real_dtype
 from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.base.types import Skip
 from jaxopt_kernels._src.engine import storage
+from jaxopt_kernels._src.engine.idling import missed
 from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored, Visit
 from jaxopt_kernels._src.engine.rule import Leaf, Rule
 from jaxopt_kernels._src.engine.skipping import unless_skipped
@@ -64,7 +65,10 @@ def updates(
 def catch_up(
     step: Step, leaves: list[Stored], visit: Visit
 ) -> tuple[list[Outcome], jax.Array | None]:
-    """Catches every row of the leaves up, and gives each leaf's products if they are asked for."""
+    """Catches every row of the leaves up, and gives each leaf's products if they are asked for.
+
+    A row that already has a gradient was stale when the loss read it. What it would move is NaN.
+    """
     idling = step.rule.idling()
     assert idling is not None
     outcomes, factors = [], []
@@ -76,7 +80,8 @@ def catch_up(
             factors.append(idling.factors(history[:, 0], param, slots))
             outcomes.append(Outcome(old.slots, old.master, old.param, None, old.row_steps))
             continue
-        passage = list(map(by_row, _passages(history, old.row_steps)))
+        places, is_lost = missed(old.row_steps, visit.steps, history.shape[1])
+        passage = list(map(by_row, passages(history, places)))
         if visit.measures:
             factors.append(idling.factors(passage, param, slots))
         held = by_row(unless_skipped(step.skip, old.row_steps == visit.steps, True))
@@ -90,7 +95,8 @@ def catch_up(
         )
         param, master = old.param, old.master
         if change is not None:
-            change = jnp.where(change == 0, negative_zero(change.dtype), change)
+            spoiled = jnp.where(by_row(is_lost | old.has_gradient), jnp.nan, change)
+            change = jnp.where(change == 0, negative_zero(change.dtype), spoiled)
             param, master = storage.move(param, master, change, apply=True, noise=noise, skip=held)
         # Made from the old ones, or XLA would copy a table's to keep them readable.
         stamps = unless_skipped(step.skip, jnp.maximum(old.row_steps, visit.stamp), old.row_steps)
@@ -98,11 +104,10 @@ def catch_up(
     return outcomes, _products(step, leaves, factors) if visit.measures else None
 
 
-def _passages(history: jax.Array, row_steps: jax.Array) -> list[jax.Array]:
+def passages(history: jax.Array, places: jax.Array) -> list[jax.Array]:
     def look_up(numbers: jax.Array, places: jax.Array) -> jax.Array:
         return numbers.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    places = row_steps % history.shape[1]
     return [with_result_like(places, look_up, numbers, places) for numbers in history]
 
 

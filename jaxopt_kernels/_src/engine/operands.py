@@ -58,6 +58,11 @@ class Stored:
     def terms(self) -> Terms:
         return Terms(self.grad_ids, self.grad_values, len(self.param))
 
+    @property
+    def has_gradient(self) -> jax.Array | bool:
+        """Whether a row at hand has a gradient, rather than being there only to catch up."""
+        return len(self.grad_values) > 0
+
     def after(self, new: "Outcome") -> Self:
         assert new.param is not None
         return dataclasses.replace(
@@ -95,6 +100,15 @@ class Block(Stored):
 
     ids: jax.Array
     table_rows: int = dataclasses.field(metadata={"static": True})
+    sources: jax.Array | None  # If it catches up: 0, 1, 2, ..., but -1 at a row without a gradient.
+
+    @property
+    def has_gradient(self) -> jax.Array | bool:
+        return self.sources is None or self.sources >= 0
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(None, self.grad_values, len(self.param), self.sources)
 
     @property
     def extent(self) -> tuple[tuple[int, ...], jax.Array | None]:

@@ -12,6 +12,7 @@ from jax import lax
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.choice import Operands
 from jaxopt_kernels._src.backend.spellings import unless_on_cpu
+from jaxopt_kernels._src.base.collectives import varying_axes
 from jaxopt_kernels._src.base.sharding import axes_by_dimension
 from jaxopt_kernels._src.base.types import Axes
 from jaxopt_kernels._src.engine import catching_up, natively, on_xla, storage
@@ -19,6 +20,7 @@ from jaxopt_kernels._src.engine.catching_up import Arithmetic, Past
 from jaxopt_kernels._src.engine.operands import Block, Outcome, Ratios, Step, Stored, Table
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import RowSparse
+from jaxopt_kernels._src.rows.terms import Terms
 
 Worked: TypeAlias = tuple[list[Outcome], Ratios | None, Past | None]
 Work: TypeAlias = Callable[[Arithmetic, Step, list[Stored], Past | None], Worked]
@@ -64,6 +66,7 @@ def catch_up(route: Route, step: Step, leaves: list[Stored], past: Past | None) 
 
 def _step(route: Route, step: Step, tables: list[Table], past: Past | None) -> Worked:
     if past is not None:
+        past = catching_up.with_first_products(step, tables, past)
         tables = [_also_listing(x, catching_up.due_rows(step, x, past)) for x in tables]
     if step.apply:
         return _applied(catching_up.step_rows, route, step, tables, past)
@@ -128,8 +131,14 @@ def _with_finished_gradients(tables: list[Table]) -> list[Table]:
     tables to keep them readable."""
     if len(tables) < 2:
         return tables
-    values = unless_on_cpu(lax.optimization_barrier, lambda x: x, [x.grad_values for x in tables])
-    return [dataclasses.replace(x, grad_values=v) for x, v in zip(tables, values, strict=True)]
+    # A barrier makes all its results differ between shards if one does.
+    by_axes: dict[Axes, dict[int, jax.Array]] = {}
+    for i, table in enumerate(tables):
+        by_axes.setdefault(varying_axes(table.grad_values), {})[i] = table.grad_values
+    values: dict[int, jax.Array] = {}
+    for group in by_axes.values():
+        values |= unless_on_cpu(lax.optimization_barrier, lambda x: x, group)
+    return [dataclasses.replace(x, grad_values=values[i]) for i, x in enumerate(tables)]
 
 
 def _gathered(table: Table, backend: str) -> Stored:
@@ -142,7 +151,15 @@ def _gathered(table: Table, backend: str) -> Stored:
     by_row = {name: shared[name] for name in ("slots", "master", "param", "row_steps")}
     shared |= jax.tree.map(lambda x: rows.take(x, ids, backend), by_row)
     shared |= {"grad_ids": None, "grad_values": sums.astype(table.dtype)}
-    return Block(**shared, ids=ids, table_rows=len(table.param))
+    sources = None if table.row_steps is None else _sources(table.terms, ids, backend)
+    return Block(**shared, ids=ids, table_rows=len(table.param), sources=sources)
+
+
+def _sources(terms: Terms, merged_ids: jax.Array, backend: str) -> jax.Array:
+    if not terms.count:
+        return jnp.full_like(merged_ids, -1)
+    ones = Terms(terms.ids, jnp.ones(terms.count, jnp.float32), terms.num_rows)
+    return jnp.where(rows.merge(ones, backend)[1] > 0, lax.iota(jnp.int32, len(merged_ids)), -1)
 
 
 def _put_back(table: Table, block: Stored, new: Outcome, backend: str) -> Outcome:

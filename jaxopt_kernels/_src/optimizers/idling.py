@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 import jax
 import jax.numpy as jnp
 
-from jaxopt_kernels._src.base.numerics import divide_or_zero, sqrt, square
+from jaxopt_kernels._src.base.numerics import divide_or_zero, one_minus_power, sqrt, square
 from jaxopt_kernels._src.base.types import Scalar
 from jaxopt_kernels._src.engine.idling import Form, Idling, Passage, Rates, Slots
 from jaxopt_kernels._src.engine.rule import Leaf
@@ -99,6 +99,8 @@ class AdamIdling(Idling):
         lr, wd, h = rates.lr, rates.weight_decay, self.moments
         kept = [x * fade for x, fade in zip(passage[4:7], self._fades(before), strict=True)]
         by_parts = [x - lr * (share + wd * x) for x, share in zip(by_parts, kept, strict=True)]
+        if not isinstance(inverted := h.b1 > h.b2, bool):  # Known ones have been refused.
+            by_parts = [jnp.where(inverted, jnp.nan, x) for x in by_parts]
         return [
             by_p - lr * wd * (1 + by_p),
             *by_parts,
@@ -113,6 +115,19 @@ class AdamIdling(Idling):
         for by_part, part in zip(passage[1:4], self._parts(passage, slots), strict=True):
             change += by_part * part
         return change, {"mu": passage[7] * slots["mu"], "nu": passage[8] * slots["nu"]}
+
+    def as_recorded(self, last: Passage, t: jax.Array, is_recorded: jax.Array) -> Self:
+        """The betas may be on a schedule."""
+
+        def debias(beta: Scalar, own: Scalar, recorded: jax.Array) -> jax.Array:
+            differs = is_recorded & (recorded != beta)
+            return jnp.where(differs, 1 / one_minus_power(recorded, t), own)
+
+        h = self.moments
+        h = h._replace(
+            debias1=debias(h.b1, h.debias1, last[7]), debias2=debias(h.b2, h.debias2, last[8])
+        )
+        return dataclasses.replace(self, moments=h)
 
     def factors(self, passage: Passage, param: jax.Array, slots: Slots) -> list[jax.Array]:
         parts = zip(passage[4:7], self._parts(passage, slots), strict=True)

@@ -46,6 +46,10 @@ class Terms:
         return self.values.dtype
 
     @property
+    def count(self) -> int:
+        return len(self.values if self.sources is None else self.sources)
+
+    @property
     def most_rows(self) -> int:
         """How many distinct rows they can list."""
         return self.num_rows if self.ids is None else min(len(self.ids), self.num_rows)

@@ -16,6 +16,7 @@ from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows.ids import checked_ids
 from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState, CaughtUpRows, step_type
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecision, MixedPrecisionState
+from jaxopt_kernels._src.transforms.stale_rows import are_known, refuse_stale
 
 
 @jax.named_scope("catch_up")
@@ -25,8 +26,8 @@ def catch_up(
     """Gives rows the steps that they have missed, so that they hold the dense optimizer's values.
 
     Call it with `touched_rows` before the loss in each step, and without `rows` before evaluating
-    or exporting. It is no step, and a checkpoint does not need it. To edit a table, call it without
-    `rows` before and after: LAMB's norms of the table are then computed afresh.
+    or exporting. It is no step, and a checkpoint does not need it. To edit a table in mid-run, call
+    it without `rows` before and after: LAMB's norms of the table are then computed afresh.
 
     Args:
         tx: What `lazy_rows(..., catch_up=mask)` returned, bare or inside `mixed_precision` and
@@ -74,6 +75,8 @@ def catch_up(
     moved, inner, lag = optimizer.catch_up(inner, members, lazy.lag(own, tree, types), listed)
     if lag.past is None:
         return params, state
+    if are_known(own, members):
+        refuse_stale(own, members, {})
 
     masters = inner.master
     if around is not None:

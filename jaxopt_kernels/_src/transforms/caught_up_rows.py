@@ -7,15 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.base.collectives import axis_names, split_axes
 from jaxopt_kernels._src.base.dtypes import compute_dtype, real_dtype
-from jaxopt_kernels._src.base.numerics import square
 from jaxopt_kernels._src.base.types import Grads, Mask, Params, State
 from jaxopt_kernels._src.engine import catching_up as bookkeeping
-from jaxopt_kernels._src.engine import skipping, storage
+from jaxopt_kernels._src.engine import skipping
 from jaxopt_kernels._src.engine import state as states
 from jaxopt_kernels._src.engine.catching_up import Past
 from jaxopt_kernels._src.engine.idling import FACTORS
@@ -23,8 +20,10 @@ from jaxopt_kernels._src.engine.optimizer import Lag, Optimizer
 from jaxopt_kernels._src.engine.options import NamedMask
 from jaxopt_kernels._src.engine.transformation import Call, Result, Stepper, Wrapper
 from jaxopt_kernels._src.engine.trees import ArrayType, ParamTree
+from jaxopt_kernels._src.rows.row_sparse import is_sparse
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecision
 from jaxopt_kernels._src.transforms.skip_together import SkipTogether
+from jaxopt_kernels._src.transforms.stale_rows import are_known, refuse_stale
 
 _OTHER_TABLES = "The state must come from lazy_rows with the same catch_up mask and optimizer."
 
@@ -95,10 +94,7 @@ class CaughtUpRows(Stepper):
         )
         if states.LOGGED_RATIOS not in inner._fields:
             return state
-        squares = jnp.asarray([self._sum_of_squares(x) for x in tables] or [0], dtype)
-        return state._replace(
-            products=jnp.pad(squares[:, None, None], [(0, 0), *[(0, FACTORS - 1)] * 2])
-        )
+        return state._replace(products=jnp.zeros((count, FACTORS, FACTORS), dtype))
 
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_params(grads, params)
@@ -106,6 +102,9 @@ class CaughtUpRows(Stepper):
         tree = ParamTree(params)
         lag = self.lag(state, tree, self._step_types(tree, params))
         result, inner, lag = self.optimizer.advance(grads, state.inner_state, params, call, lag)
+        if lag.past is not None and are_known(grads, state, params):
+            pairs = zip(tree.paths, tree.grads(grads), strict=True)
+            refuse_stale(state, params, {at: g.ids if is_sparse(g) else None for at, g in pairs})
         if lag.past is None:
             steps = skipping.next_count(inner.consecutive_skips > 0, state.steps)
             return result, state._replace(steps=steps, inner_state=inner)
@@ -167,12 +166,6 @@ class CaughtUpRows(Stepper):
             step_type(x) if marked and self.idling else None
             for x, marked in zip(tree.leaves, marks, strict=True)
         ]
-
-    def _sum_of_squares(self, table: jax.Array) -> jax.Array:
-        """`init` may be called on the whole table, or on each shard."""
-        mapped = jax.sharding.get_abstract_mesh().manual_axes
-        names = tuple(a for a in axis_names(self.optimizer.options.axis_name) if a in mapped)
-        return lax.psum(square(storage.weights(table)).sum(), split_axes(names, table))
 
 
 def step_type(table: jax.Array) -> ArrayType:

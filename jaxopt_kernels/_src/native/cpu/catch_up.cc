@@ -14,15 +14,15 @@ class Idle : public IdleForm<T> {
  public:
   using IdleForm<T>::IdleForm, IdleForm<T>::Has, IdleForm<T>::horizon;
 
-  void Apply(const T* passage, const Tile<T>& tile) const {
-    if (Has(kIsAdam)) return ApplyAdam(ReadPassage<AdamIdling<T>>(passage, horizon), tile);
+  void Apply(const T* passage, const Missed<T> missed, const Tile<T>& tile) const {
+    if (Has(kIsAdam)) return ApplyAdam(ReadPassage<AdamIdling<T>>(passage, horizon), missed, tile);
     if (Has(kFades)) Fade(ReadPassage<Fading<T>>(passage, horizon), tile);
     if (!Has(kCoasts)) return;
     const auto idle = ReadPassage<Coasting<T>>(passage, horizon);
     ForEach(tile.size, [=, v = tile.slots[this->slot_count - 1]](int64_t i) {
       const T p = tile.Param(i), change = idle.Change(p, v[i]);
       v[i] = idle.Velocity(p, v[i]);
-      tile.Move(i, OrNegativeZero(change));
+      tile.Move(i, missed.Settle(change));
     });
   }
 
@@ -50,9 +50,9 @@ class Idle : public IdleForm<T> {
             [=](int64_t i) { s[i] = idle.Square(s[i], mean[i]), mean[i] = idle.Mean(mean[i]); });
   }
 
-  void ApplyAdam(const AdamIdling<T> idle, const Tile<T>& tile) const {
+  void ApplyAdam(const AdamIdling<T> idle, const Missed<T> missed, const Tile<T>& tile) const {
     ForEach(tile.size, [=, m = tile.slots[0], v = tile.slots[1], eps = this->eps](int64_t i) {
-      tile.Move(i, OrNegativeZero(idle.Apply(tile.Param(i), m[i], v[i], eps)));
+      tile.Move(i, missed.Settle(idle.Apply(tile.Param(i), m[i], v[i], eps)));
     });
   }
 };
@@ -73,16 +73,16 @@ void CatchUp(Call& call, const Step<T>& step, int slot_count) {
     TileWalk<T> moving(call.max_isa, step, leaf, {false, moves, false, moves, true}, 1);
     T sums[kFactors][kFactors][kLanes] = {};
     const int32_t now = step.steps[0], stamp = step.steps[1];
-    ForEachListedRow(leaf, groups, chunk, [&](int64_t, int64_t id) {
+    ForEachListedRow(leaf, groups, chunk, [&](int64_t group, int64_t id) {
       const uint32_t last = std::exchange(leaf.row_steps[id], stamp);
-      const T* passage =
-          step.history + chunk.leaf * step.history_size + last % uint32_t(idle.horizon);
+      const Missed<T> missed(last, now, idle.horizon, groups.HasTerm(group));
+      const T* passage = step.history + chunk.leaf * step.history_size + missed.place;
       if (measures) {
         measuring.OverRow(id, nullptr,
                           [&](const Tile<T>& tile) { idle.Measure(passage, tile, sums); });
       }
       if (last == uint32_t(now)) return;
-      moving.OverRow(id, nullptr, [&](const Tile<T>& tile) { idle.Apply(passage, tile); });
+      moving.OverRow(id, nullptr, [&](const Tile<T>& tile) { idle.Apply(passage, missed, tile); });
     });
     for (int j = 0; measures && j < kFactors; ++j) {
       for (int k = 0; k < kFactors; ++k) {

@@ -40,6 +40,12 @@ class Groups {
   int64_t size() const { return size_; }
   int64_t Id(int64_t group) const { return ids_ ? ids_[group] : group; }
 
+  // Ids that only list a row come after those of the terms.
+  bool HasTerm(int64_t group) const {
+    const int64_t first = ids_ ? starts_[group] : group;
+    return list_.terms.Source(list_.order ? list_.order[first] : first) >= 0;
+  }
+
   template <typename T>
   void Sum(int64_t group, T* sum) const {
     ids_ ? list_.Sum(starts_[group], starts_[group + 1], sum) : list_.Sum(group, group + 1, sum);

@@ -37,20 +37,24 @@ struct Idle {
     const Storage<T> leaf(plan, share.leaf);
     const T eps = LookUp(form.eps, plan.numbers);
     shared.Gather([&](int thread, T* sums) {
-      table.ForEachPack<T>(share, thread, [&](auto width, int64_t at, const auto&) {
-        constexpr int V = decltype(width)::value;
-        const uint32_t last = row_steps[share.leaf][at / table.row_size];
-        const bool is_behind = last != uint32_t(steps[0]);
-        if (!is_behind && !form.Measures()) return;
-        const T* passage = history + share.leaf * history_size + last % uint32_t(form.horizon);
-        auto values =
-            leaf.template Read<V, kMaxSlots>(at, form.Moves(), [] { return Pack<T, V>{}; });
-        const Pack<T, V> change =
-            form.Has(kIsAdam) ? Adam(passage, eps, values, sums) : FadeAndCoast(passage, values);
-        if (!is_behind) return;
-        leaf.WriteSlots(at, values);
-        if (form.Moves()) leaf.Move(at, values.p, change);
-      });
+      table.ForEachPlace<T>(
+          share, thread, [&](auto width, int64_t position, int64_t row, int64_t column) {
+            constexpr int V = decltype(width)::value;
+            const int64_t at = row * table.row_size + column;
+            const uint32_t last = row_steps[share.leaf][row];
+            const bool is_behind = last != uint32_t(steps[0]);
+            if (!is_behind && !form.Measures()) return;
+            const Missed<T> missed(last, steps[0], form.horizon, table.HasTerm(position));
+            const T* passage = history + share.leaf * history_size + missed.place;
+            auto values =
+                leaf.template Read<V, kMaxSlots>(at, form.Moves(), [] { return Pack<T, V>{}; });
+            Pack<T, V> change = form.Has(kIsAdam) ? Adam(passage, eps, values, sums)
+                                                  : FadeAndCoast(passage, values);
+            if (!is_behind) return;
+            leaf.WriteSlots(at, values);
+            ForEachIndex<V>([&](int e) { change[e] = missed.Settle(change[e]); });
+            if (form.Moves()) leaf.Move(at, values.p, change);
+          });
     });
     if (form.Measures()) shared.Leave(partials, block);
   }
@@ -65,7 +69,7 @@ struct Idle {
       T &m = values.slots[e][0], &v = values.slots[e][1], z[kFactors];
       idle.Factors(values.p[e], m, v, eps, z);
       ForEachProduct([&](int j, int k, int place) { sums[place] += z[j] * z[k]; });
-      change[e] = OrNegativeZero(idle.Apply(values.p[e], m, v, eps));
+      change[e] = idle.Apply(values.p[e], m, v, eps);
     });
     return change;
   }
@@ -84,7 +88,7 @@ struct Idle {
     const auto idle = ReadPassage<Coasting<T>>(passage, form.horizon);
     ForEachIndex<V>([&](int e) {
       T& v = values.slots[e][kVelocity];
-      change[e] = OrNegativeZero(idle.Change(values.p[e], v));
+      change[e] = idle.Change(values.p[e], v);
       v = idle.Velocity(values.p[e], v);
     });
     return change;

@@ -40,6 +40,12 @@ struct Listing {
 
   JK_DEVICE bool IsRow(uint32_t key) const { return key - first_key < num_rows; }
 
+  // Ids that only list a row come after those of the terms.
+  JK_DEVICE bool HasTerm(int64_t position) const {
+    const uint32_t term = order ? order[position] - first_place : position;
+    return term < count && (!sources || sources[term] >= 0);
+  }
+
   // Some columns of that row's sum.
   template <typename T, int V>
   JK_DEVICE Pack<T, V> Sum(int64_t position, int64_t column) const {
@@ -95,13 +101,20 @@ struct Listing {
     }
   }
 
-  // Calls visit(Width, first element in the table, function that gives the gradient there) for each
-  // pack of the listed rows that falls to this thread.
+  // Calls visit(Width, position, row, first column) for each pack of the listed rows that falls to
+  // this thread.
+  template <typename T, typename Visit>
+  JK_DEVICE void ForEachPlace(Share share, int thread, const Visit& visit) const {
+    share.ForEachPack<T>(size(), packs, thread, [&](auto width, int64_t i) {
+      const int64_t position = i / row_size, row = Row(position);
+      if (row >= 0) visit(width, position, row, i - position * row_size);
+    });
+  }
+
+  // The same with visit(Width, first element in the table, function that gives the gradient there).
   template <typename T, typename Visit>
   JK_DEVICE void ForEachPack(Share share, int thread, const Visit& visit) const {
-    share.ForEachPack<T>(size(), packs, thread, [&](auto width, int64_t i) {
-      const int64_t position = i / row_size, column = i - position * row_size, row = Row(position);
-      if (row < 0) return;
+    ForEachPlace<T>(share, thread, [&](auto width, int64_t position, int64_t row, int64_t column) {
       visit(width, row * row_size + column,
             [&] { return Sum<T, decltype(width)::value>(position, column); });
     });

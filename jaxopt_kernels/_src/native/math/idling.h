@@ -18,11 +18,21 @@ JK_PORTABLE Numbers ReadPassage(const T*& number, int64_t horizon) {
   return BitCast<Numbers>(values);
 }
 
-// Adding this changes no bit.
+// What one row has missed. See `missed` in engine/idling.py.
 template <typename T>
-JK_PORTABLE T OrNegativeZero(T change) {
-  return change == 0 ? -T(0) : change;
-}
+struct Missed {
+  uint32_t place;  // Of its passage in the history.
+  T soundness;     // NaN if the row is spoiled, and otherwise 1.
+
+  JK_PORTABLE Missed(uint32_t last, uint32_t now, uint32_t horizon, bool has_gradient) {
+    const bool is_lost = now - last >= horizon;
+    place = (is_lost ? now + 1 : last) % horizon;
+    soundness = is_lost || has_gradient ? T(NAN) : T(1);
+  }
+
+  // Adding -0 changes no bit.
+  JK_PORTABLE T Settle(T change) const { return change == 0 ? -T(0) : change * soundness; }
+};
 
 // Momentum, and RMSProp's velocity.
 template <typename T>

@@ -7,6 +7,8 @@ from jax.tree_util import keystr
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
 from jaxopt_kernels._src.engine import storage
+from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState
+from jaxopt_kernels._src.transforms.stale_rows import stale_rows
 
 
 def _holds_masters(node: PyTree) -> bool:
@@ -21,11 +23,12 @@ def master_params(state: State, params: Params) -> Params:
     Args:
         state: The state of one of this library's optimizers or of `mixed_precision`, or that of a
             chain, partition or other wrapper around them.
-        params: The params that this state steps.
+        params: The params that this state steps. If tables catch up, call `catch_up` first: a
+            stale row raises or, under `jit`, is NaN.
 
     Returns:
-        A tree like `params`. Where a parameter was edited since the last step, it holds the
-            parameter's own value.
+        A tree like `params`, in buffers of its own. Where a parameter was edited since the last
+            step, it holds the parameter's own value.
 
     >>> import jax.numpy as jnp, jaxopt_kernels as jk
     >>> tx, params = jk.momentum(2.0**-10), jnp.ones((), jnp.bfloat16)
@@ -53,9 +56,33 @@ def master_params(state: State, params: Params) -> Params:
 
     def widen(path: Path, param: PyTree) -> PyTree:
         if not is_16_bit(getattr(param, "dtype", None)):
-            return param
+            return jnp.copy(param) if isinstance(param, jax.Array) else param
         if path not in masters:
             return jnp.asarray(param, jnp.float32)
         return storage.weights(jnp.asarray(param), jnp.asarray(masters[path]))
 
-    return jax.tree.map_with_path(widen, params)
+    stale = _stale(state, params)
+
+    def export(path: Path, param: PyTree) -> PyTree:
+        wide = widen(path, param)
+        if path not in stale:
+            return wide
+        return jnp.where(jnp.expand_dims(stale[path], range(1, wide.ndim)), jnp.nan, wide)
+
+    return jax.tree.map_with_path(export, params)
+
+
+def _stale(state: State, params: Params) -> dict[Path, jax.Array]:
+    """Each table's stale rows, where they are traced. Known ones raise."""
+    nodes = jax.tree.leaves(state, lambda x: isinstance(x, CatchUpState))
+    traced = {}
+    for own in (x for x in nodes if isinstance(x, CatchUpState)):
+        for path, is_stale, _ in stale_rows(own, params):
+            if isinstance(is_stale, jax.core.Tracer):
+                traced[path] = is_stale
+            elif is_stale.any():
+                raise ValueError(
+                    f"{is_stale.sum()} rows of params{keystr(path)} have not caught up. First call "
+                    "params, state = jk.catch_up(tx, state, params)."
+                )
+    return traced

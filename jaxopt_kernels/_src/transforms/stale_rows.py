@@ -1,0 +1,82 @@
+"""Finds the rows whose weights catching up would change. Those that it would not are not stale."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import keystr
+
+from jaxopt_kernels._src.base.sharding import sharded_like
+from jaxopt_kernels._src.base.types import Params, Path
+from jaxopt_kernels._src.engine.idling import missed
+from jaxopt_kernels._src.engine.on_xla import passages
+from jaxopt_kernels._src.optimizers.rmsprop import RMSPropState
+
+if TYPE_CHECKING:
+    from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState
+
+_CALL_BEFORE_THE_LOSS = (
+    "In each step, before the loss, call params, state = jk.catch_up(tx, state, params, rows), "
+    "with rows = jk.touched_rows(loss, tables)(params, *batch)."
+)
+
+
+class StaleRows(NamedTuple):
+    """Two flags for each row of a table."""
+
+    path: Path
+    is_stale: jax.Array
+    is_lost: jax.Array  # Stale, and beyond catching up.
+
+
+def stale_rows(state: "CatchUpState", params: Params) -> Iterator[StaleRows]:
+    """From the state alone, since `master_params` is not given the optimizer."""
+    inner, tables = state.inner_state, dict(jax.tree.leaves_with_path(params))
+    moments = dict(jax.tree.leaves_with_path(getattr(inner, "trace", getattr(inner, "mu", None))))
+    if not moments or state.history is None:
+        return
+    # A passage opens with how far a row moves by its weights, and by its velocity or first moment.
+    first = isinstance(inner, RMSPropState)
+    steps, history = map(jnp.asarray, jax.tree.leaves((state.steps, state.history)))
+    for i, (path, row_steps) in enumerate(jax.tree.leaves_with_path(state.row_steps)):
+        if jnp.shape(tables.get(path, ()))[:1] != row_steps.shape:
+            raise ValueError(
+                f"state has the steps of {len(row_steps)} rows for params{keystr(path)}, which is "
+                "not a table of that length. Pass the params that this state steps."
+            )
+        places, is_lost = missed(jnp.asarray(row_steps), steps, history.shape[-1])
+        by_weight, by_moment = passages(history[i, first : first + 2], places)
+        moves = (by_weight != 0) & _has_nonzero(tables[path], places)
+        moves |= (by_moment != 0) & _has_nonzero(moments[path], places)
+        yield StaleRows(path, moves & (row_steps != steps), moves & is_lost)
+
+
+def _has_nonzero(table: jax.Array, like: jax.Array) -> jax.Array:
+    return sharded_like(jnp.any(table != 0, range(1, table.ndim)), like)
+
+
+def are_known(*trees: object) -> bool:
+    """Whether arithmetic on these gives values that Python can look at."""
+    probe = jnp.zeros(())  # Under jit, even this is traced.
+    return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((probe, trees)))
+
+
+def refuse_stale(state: "CatchUpState", params: Params, read: dict[Path, jax.Array | None]) -> None:
+    """Raises for the rows that a traced call makes NaN. None stands for every row of a table."""
+    for path, is_stale, is_lost in stale_rows(state, params):
+        if is_lost.any():
+            raise ValueError(
+                f"Row {is_lost.argmax()} of params{keystr(path)} is further behind than any step "
+                "leaves a row, so state.row_steps was edited or split in another way. To add rows "
+                "to a table, catch up every row first, and give the new ones state.steps there."
+            )
+        if path not in read or not is_stale.any():
+            continue
+        stale = np.flatnonzero(is_stale)
+        if (stale := stale if read[path] is None else np.intersect1d(stale, read[path])).size:
+            raise ValueError(
+                f"The gradient of params{keystr(path)} lists row {stale[0]}, which had not caught "
+                f"up, so the loss read stale weights. {_CALL_BEFORE_THE_LOSS}"
+            )
