@@ -112,8 +112,8 @@ def test_master_params_gives_no_stale_row(make):
 @each_road
 def test_lamb_measures_a_table_that_was_loaded_after_init(backend, step):
     dense = jk.lamb(1e-3, backend=backend)
-    tx, loaded = jk.lazy_rows(dense, catch_up=True), jnp.ones((10_000, 4))
-    batches = np.random.default_rng(0).integers(10_000, size=(300, 8))
+    tx, loaded = jk.lazy_rows(dense, catch_up=True), jnp.ones((70_001, 4))
+    batches = np.random.default_rng(0).integers(70_001, size=(30, 8))
     table, _ = caught_up(tx, *train(tx, loaded, batches, step, tx.init(0.01 * loaded)))
     expected = train(dense, loaded, batches, own=False)[0]
     assert_close(table - loaded, expected - loaded, 1e-3)
@@ -179,3 +179,33 @@ def test_a_split_and_a_replicated_table_step_together(mesh, backend, step):
     both = sharded(functools.partial(moved, axis_name="i"), mesh, (specs,), specs)([START] * 2)
     halves = moved(np.split(START, 2))
     assert_close(minus(both, [START] * 2), minus([np.vstack(halves), *moved([START])], [START] * 2))
+
+
+@each_backend
+@each_road
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jk.mixed_precision], ids=["bare", "wrapped"])
+def test_no_stage_may_follow_catching_up(wrap, backend, step):
+    own = wrap(jk.lazy_rows(jk.adamw(0.1, backend=backend), catch_up=True))
+    table = START.astype(jnp.bfloat16)
+    stages = [jk.lazy_rows(optax.scale(0)), jk.clip_by_global_norm(1.0)]
+    for stage in stages + [optax.set_to_zero()] * (step is jk.step):
+        tx = optax.chain(own, stage)
+        with pytest.raises(ValueError, match=r"must come last.*lr_scale"):
+            jax.eval_shape(functools.partial(step, tx), gradient([1]), tx.init(table), table)
+
+
+@pytest.mark.parametrize(
+    ("around", "fix"),
+    [
+        (lambda tx: optax.apply_if_finite(tx, 5), "skip_nonfinite"),
+        (lambda tx: optax.MultiSteps(tx, 2), "add the micro-batches"),
+        (lambda tx: optax.partition({0: tx}, lambda p: jax.tree.map(lambda _: 0, p)), "the tree"),
+        (lambda tx: optax.chain(optax.clip(1.0), tx), "wrap it by itself"),
+    ],
+)
+def test_a_stage_that_takes_no_sparse_gradient_is_explained(around, fix):
+    tx = around(jk.lazy_rows(jk.adamw(0.1), catch_up=True))
+    bag = jk.sparse_value_and_grad(lambda t: jk.embedding_bag(t, [[1, 2]]).sum(), True)(START)[1]
+    for grad in (gradient([1]), bag):
+        with pytest.raises((TypeError, ValueError), match=f"(?s)^grads is a RowSparse.*{fix}"):
+            jk.step(tx, grad, tx.init(START), START)

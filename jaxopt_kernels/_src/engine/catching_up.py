@@ -9,7 +9,6 @@ products of the others move as any idle row does.
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import jax
@@ -18,9 +17,9 @@ import numpy as np
 import optax
 from jax import lax
 
-from jaxopt_kernels._src.base.collectives import marked_varying, surely_split_axes, varying_axes
+from jaxopt_kernels._src.base.collectives import surely_split_axes
 from jaxopt_kernels._src.base.types import Scalar
-from jaxopt_kernels._src.engine import on_xla, rounding
+from jaxopt_kernels._src.engine import rounding
 from jaxopt_kernels._src.engine.idling import FACTORS, Idling, Passage, Rates
 from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored, Visit
 from jaxopt_kernels._src.engine.skipping import unless_skipped
@@ -77,35 +76,13 @@ def due_rows(step: Step, table: Stored, past: Past) -> jax.Array:
     return jnp.minimum(ids, np.uint32(rows)).astype(np.int32)
 
 
-def with_first_products(step: Step, tables: Sequence[Stored], past: Past) -> Past:
-    """The first step measures its tables, which may have been loaded or edited since `init`."""
-    if past.products is None:
-        return past
-
-    def measured() -> jax.Array:
-        return _measured(on_xla, step, list(tables), past.steps, _idling(step, step.t - 1))[1]
-
-    if not isinstance(is_first := past.steps == 0, jax.core.Tracer):
-        return past._replace(products=measured()) if is_first else past
-    unsummed = (set(varying_axes(x)) - set(step.sum_axes(x)) for x in tables)
-    axes = set(varying_axes(past, step.rule, step.t)).union(*unsummed)
-
-    def alike(x: jax.Array | None) -> jax.Array:
-        return marked_varying(x, tuple(axes - set(varying_axes(x))))
-
-    products = lax.cond(is_first, lambda: alike(measured()), lambda: alike(past.products))
-    # XLA would copy the tables unless the step, which overwrites them, must wait for this.
-    never = (products[0, 0, 0] > 1) & (products[0, 0, 0] < 0)
-    return past._replace(history=jnp.where(never, 0, past.history), products=products)
-
-
 def step_rows(
     arithmetic: Arithmetic, step: Step, leaves: list[Stored], past: Past | None
 ) -> tuple[list[Outcome], Ratios, Past | None]:
     """Steps the listed rows. With a past, they catch up first, and the others fall behind."""
     if past is None:
         return (*arithmetic.run(step, leaves), None)
-    before, now = _last_idling(step, past), _idling(step, step.t)
+    before, now = _last_idling(step, past), idling_of(step, step.t)
     history, steps = _opened(past, before), optax.safe_increment(past.steps)
     measures = past.products is not None
     leaves, listed = _visit(arithmetic, step, leaves, Visit(past.steps, steps, history, measures))
@@ -133,7 +110,7 @@ def step_rows(
         gained = _in_first_factor(pull)
         moved = idle * kept[:, None] * kept[:, :, None] + gained + gained.mT
         stepped = list(map(Stored.after, leaves, outcomes))
-        outcomes, listed = _measured(arithmetic, step, stepped, steps, now)
+        outcomes, listed = measured(arithmetic, step, stepped, steps, now)
         products = moved + listed
     new = Past(steps, history, products)
     return outcomes, ratios, jax.tree.map(lambda *x: unless_skipped(step.skip, *x), new, past)
@@ -148,13 +125,13 @@ def catch_up_rows(
     leaves, listed = _visit(arithmetic, step, leaves, visit)
     if past.products is None:
         return [Outcome(x.slots, x.master, x.param, None, x.row_steps) for x in leaves], past
-    outcomes, products = _measured(arithmetic, step, leaves, past.steps, now)
+    outcomes, products = measured(arithmetic, step, leaves, past.steps, now)
     if listed is not None:
         products = past.products + (products - listed)
     return outcomes, past._replace(products=products)
 
 
-def _idling(step: Step, t: jax.Array) -> Idling:
+def idling_of(step: Step, t: jax.Array) -> Idling:
     idling = step.rule.at(jnp.maximum(t, 1)).idling()
     assert idling is not None
     return idling
@@ -163,7 +140,7 @@ def _idling(step: Step, t: jax.Array) -> Idling:
 def _last_idling(step: Step, past: Past) -> Idling:
     last = past.history[0, :, (past.steps - 1) % past.history.shape[-1]]
     t = jnp.maximum(step.t - 1, 1)
-    return _idling(step, t).as_recorded(jnp.unstack(last), t, past.steps > 0)
+    return idling_of(step, t).as_recorded(jnp.unstack(last), t, past.steps > 0)
 
 
 def _opened(past: Past, now: Idling) -> jax.Array:
@@ -183,7 +160,7 @@ def _visit(
     return list(map(Stored.after, leaves, outcomes)), products
 
 
-def _measured(
+def measured(
     arithmetic: Arithmetic, step: Step, leaves: list[Stored], steps: jax.Array, now: Idling
 ) -> tuple[list[Outcome], jax.Array]:
     """The products of rows that are up to date, as they are stored."""

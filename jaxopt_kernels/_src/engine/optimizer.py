@@ -12,7 +12,15 @@ from jax.tree_util import keystr
 from jaxopt_kernels._src.base.arguments import as_dtype, is_known
 from jaxopt_kernels._src.base.masks import resolve_scales
 from jaxopt_kernels._src.base.types import Grads, Params, PyTree, Scalar, Skip, State
-from jaxopt_kernels._src.engine import gradients, groups, rounding, skipping, storage, tables
+from jaxopt_kernels._src.engine import (
+    gradients,
+    groups,
+    members,
+    rounding,
+    skipping,
+    storage,
+    tables,
+)
 from jaxopt_kernels._src.engine import state as states
 from jaxopt_kernels._src.engine.catching_up import Past
 from jaxopt_kernels._src.engine.gradients import Gradient, Prepared
@@ -77,6 +85,8 @@ class Optimizer(Stepper):
         if ratios is not None and states.LOGGED_RATIOS in state._fields:
             logged = getattr(state, states.LOGGED_RATIOS)
             fields[states.LOGGED_RATIOS] = skipping.unless_skipped(skip, ratios, logged)
+        how = members.Rounding(options.stochastic_rounding, options.seed, options.axis_name)
+        members.announce(options.skip_nonfinite, how, grads=grads, params=params, updates=results)
         return results, state._replace(**fields), lag
 
     def catch_up(

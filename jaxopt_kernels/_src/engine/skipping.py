@@ -1,5 +1,6 @@
 """Deciding whether a step is skipped, keeping what it would change, and counting the skips."""
 
+import functools
 import operator
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ from jaxopt_kernels._src.base.collectives import any_shard
 from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient, negative_zero
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import AxisName, PyTree, Skip, State
-from jaxopt_kernels._src.rows.row_sparse import RowSparse, mapped
+from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_final, mapped, with_rows
 
 SKIP_COUNTERS = ("skipped", "consecutive_skips")
 
@@ -42,6 +43,8 @@ def update_unless_skipped(skip: Skip, update: PyTree) -> PyTree:
     """One leaf's update, or -0.0 if the step is skipped."""
     if skip is None or has_no_gradient(update):
         return update
+    if is_final(update):
+        return with_rows(update, update.ids, update_unless_skipped(skip, update.values))
     if isinstance(update, RowSparse):
         return mapped(update, lambda values: update_unless_skipped(skip, values))
     update = jnp.asarray(update)
@@ -54,9 +57,16 @@ def counts_skips(node: PyTree) -> bool:
     return isinstance(node, tuple) and all(hasattr(node, name) for name in SKIP_COUNTERS)
 
 
-def skip_counters(state: State) -> list[jax.Array]:
-    """The `consecutive_skips` of each outermost part of the state that counts them."""
-    return [x.consecutive_skips for x in jax.tree.leaves(state, counts_skips) if counts_skips(x)]
+def counting_nodes(state: State) -> list[State]:
+    """Each part of the state that counts skips, outer ones first."""
+    outermost = list(filter(counts_skips, jax.tree.leaves(state, counts_skips)))
+    return outermost + [inner for x in outermost for inner in counting_nodes(tuple(x))]
+
+
+def has_counted(new: State, old: State) -> jax.Array:
+    """Whether any part of the state has counted a skip."""
+    pairs = zip(counting_nodes(new), counting_nodes(old), strict=True)
+    return functools.reduce(operator.or_, (jnp.not_equal(a.skipped, b.skipped) for a, b in pairs))
 
 
 def note_held(flag: ArrayLike | None, new: State, old: State) -> None:
@@ -80,6 +90,21 @@ def state_unless_skipped(skip: Skip, new: State, old: State, *, count_skips: boo
     if skip is None:
         return new
     return _map_state(select, new, old) if count_skips else jax.tree.map(select, new, old)
+
+
+def skipped_as_one(skip: Skip, new: State, old: State) -> State:
+    """`state_unless_skipped`, in which each member counts the skip, even if it was not told."""
+
+    def counted(node: PyTree, before: PyTree) -> PyTree:
+        if not counts_skips(node):
+            return node
+        counters = next_skip_counters(skip, before).items()
+        return node._replace(**{k: unless_skipped(skip, getattr(node, k), x) for k, x in counters})
+
+    if skip is None:
+        return new
+    held = state_unless_skipped(skip, new, old, count_skips=True)
+    return jax.tree.map(counted, held, old, is_leaf=counts_skips)
 
 
 def _map_state(function: Callable[[jax.Array, jax.Array], object], new: State, old: State) -> State:

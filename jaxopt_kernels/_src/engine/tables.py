@@ -17,6 +17,7 @@ from jaxopt_kernels._src.base.sharding import axes_by_dimension
 from jaxopt_kernels._src.base.types import Axes
 from jaxopt_kernels._src.engine import catching_up, natively, on_xla, storage
 from jaxopt_kernels._src.engine.catching_up import Arithmetic, Past
+from jaxopt_kernels._src.engine.first_products import with_first_products
 from jaxopt_kernels._src.engine.operands import Block, Outcome, Ratios, Step, Stored, Table
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import RowSparse
@@ -66,7 +67,7 @@ def catch_up(route: Route, step: Step, leaves: list[Stored], past: Past | None) 
 
 def _step(route: Route, step: Step, tables: list[Table], past: Past | None) -> Worked:
     if past is not None:
-        past = catching_up.with_first_products(step, tables, past)
+        past = with_first_products(step, tables, past)
         tables = [_also_listing(x, catching_up.due_rows(step, x, past)) for x in tables]
     if step.apply:
         return _applied(catching_up.step_rows, route, step, tables, past)

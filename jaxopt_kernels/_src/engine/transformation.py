@@ -1,19 +1,16 @@
 """A transformation that can also apply its own updates, and `step`, which asks it to."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_kernels._src.base.dtypes import has_no_gradient
-from jaxopt_kernels._src.base.sharding import sharded_like
-from jaxopt_kernels._src.base.types import Grads, Params, PyTree, Skip, State, Updates
-from jaxopt_kernels._src.engine import skipping
-from jaxopt_kernels._src.rows.row_sparse import is_sparse
+from jaxopt_kernels._src.base.types import Grads, Params, Skip, State, Updates
+from jaxopt_kernels._src.engine import composition, members, refusals, skipping
+from jaxopt_kernels._src.rows.row_sparse import refuse_final
 
 Result: TypeAlias = tuple[Params | Updates, State]
 
@@ -35,10 +32,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
         self, grads: Grads, state: State, params: Params, **extra: Any
     ) -> tuple[Params, State]:
         """`update` and `optax.apply_updates` in one, fused unless `update` has been replaced."""
-        if isinstance(self.update, Stepper):
-            return self.update.step(grads, state, params, **extra)
-        updates, state = self.update(grads, state, params, **extra)
-        return apply_updates(params, updates), state
+        return step(self, grads, state, params, **extra)
 
 
 class Stepper(abc.ABC):
@@ -88,6 +82,7 @@ class Stepper(abc.ABC):
         return Transformation(self.init, self)
 
     def _run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
+        refuse_final(grads)
         with jax.named_scope(self.name):
             result, new_state = self.run(grads, state, params, call)
         skipping.note_held(call.skip_update, new_state, state)
@@ -138,42 +133,33 @@ class Wrapper(Stepper):
         self, grads: Grads, state: State, params: Params, call: Call, skip: Skip
     ) -> Result:
         """Runs the wrapped transformation, and skips all of it, whether or not it knows how to."""
-        extra = call.extra
-        # Some transformations refuse unknown keywords, so only those that may gain by it are told.
-        if skip is not None and (
-            self.is_fused
-            or skipping.skip_counters(state)
-            or any(map(is_sparse, jax.tree.leaves(grads, is_sparse)))
-        ):
-            extra = extra | {"skip_update": skip}
-        run: Callable[..., tuple[PyTree, State]] = (
-            self.inner.step if call.apply and self.is_fused else self.inner.update
-        )
-        result, new_state = run(grads, state, params, **extra)
-        if not self.is_fused:
-            result = jax.tree.map(
-                lambda x: skipping.update_unless_skipped(skip, x), result, is_leaf=is_sparse
+        if self.is_fused:
+            run = self.inner.update.step if call.apply else self.inner.update
+            told = {} if skip is None else {"skip_update": skip}
+            result, new_state = run(grads, state, params, **call.extra, **told)
+        else:
+            self.check_inner_state(state)
+            result, new_state = composition.run(
+                self.inner.update,
+                grads,
+                state,
+                params,
+                skip=skip,
+                apply=call.apply,
+                extra=call.extra,
+                backend=self.backend,
             )
-            result = apply_updates(params, result) if call.apply else result
         return result, skipping.state_unless_skipped(
             skip, new_state, state, count_skips=self.inner_counts_skips
         )
 
-
-def apply_updates(params: Params, updates: Updates) -> Params:
-    """`optax.apply_updates`, but it keeps each leaf's sharding and passes over frozen integers."""
-
-    def apply(param: PyTree, update: PyTree) -> PyTree:
-        if param is None or has_no_gradient(update) or _is_key(param):
-            return param
-        with jax.numpy_dtype_promotion("standard"):  # A 16-bit leaf's update may be float32.
-            return sharded_like(optax.apply_updates(param, update), param)
-
-    return jax.tree.map(apply, params, updates, is_leaf=lambda x: x is None)
+    def check_inner_state(self, state: State) -> None:
+        _check_state(state)
 
 
-def _is_key(x: object) -> bool:
-    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+def _check_state(state: State) -> None:
+    if members.master_holders(state):  # Without a member, the numbers stay optax's.
+        refusals.refuse_narrow_state(state)
 
 
 def step(
@@ -185,13 +171,17 @@ def step(
     into one pass that writes no updates. Leaves without a gradient, such as frozen integers and
     PRNG keys, are returned as they are.
 
+    A skip, asked for or found by a member, skips all of `tx`. If `tx` holds one of this library's
+    optimizers, every stage's part of a 16-bit step counts, through the master or on average. For
+    either of those, `tx.update` may be run twice, and so may a callback in it.
+
     Args:
         tx: Any optax transformation.
         grads: The gradients, shaped like `params`.
         state: The transformation's state.
         params: The parameters.
-        **extra: Passed on to `tx.update`. This library's optimizers and wrappers read
-            `skip_update`; optax's own transformations ignore it.
+        **extra: Passed on to `tx.update`. If `skip_update` is true, the step changes nothing
+            but the skip counters.
 
     Returns:
         The new parameters and the new state.
@@ -202,7 +192,13 @@ def step(
     >>> params.tolist()
     [0.5, 0.5]
     """
+    if isinstance(tx.update, Stepper):
+        return tx.update.step(grads, state, params, **extra)
     # MultiSteps is not a GradientTransformation, and takes extras.
-    if isinstance(tx, optax.GradientTransformation) and not isinstance(tx.update, Stepper):
+    if isinstance(tx, optax.GradientTransformation):
         tx = optax.with_extra_args_support(tx)
-    return Transformation(getattr(tx, "init", None), tx.update).step(grads, state, params, **extra)
+    _check_state(state)
+    skip = skipping.should_skip(extra.get("skip_update"))
+    if "value_fn" in extra:  # A line search would hand it the flag.
+        extra.pop("skip_update", None)
+    return composition.run(tx.update, grads, state, params, skip=skip, apply=True, extra=extra)

@@ -18,6 +18,11 @@ from jaxopt_kernels._src.rows.ids import are_hidden, checked_ids, hidden, reveal
 from jaxopt_kernels._src.rows.terms import Terms, flattened, joined, padded
 
 _MAX_ROWS = 2**31 - 2
+CHANGED_AFTER_CATCHING_UP = (
+    "A stage that follows lazy_rows with catch_up changes a table's update, or a jit or cond hides "
+    "it. Idle rows catch up without that stage, so it must come last. Scale or freeze a table by "
+    "the optimizer's learning_rate or lr_scale, and mask other stages off it."
+)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -44,6 +49,7 @@ class RowSparse:
     _given_ids: jax.Array | None = None
     # The terms that it was made from, and its leaves at that time.
     _origin: tuple[Terms, list[jax.Array]] | None = None
+    _is_final = False  # Whether it is the update of a table that catches up.
 
     def __init__(self, ids: ArrayLike, values: ArrayLike, num_rows: int) -> None:
         if not isinstance(num_rows, int | np.integer) or not 0 <= num_rows <= _MAX_ROWS:
@@ -92,6 +98,7 @@ class RowSparse:
         return Terms(ids, values, self.num_rows)
 
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> Self:
+        refuse_final(self)
         new = copy.copy(self)
         new.values = linear(self.values)
         return new
@@ -279,6 +286,27 @@ def is_sparse(node: object) -> bool:
 def mapped(sparse: RowSparse, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
     """The same rows, with a function such as a scaling or a cast applied to their values."""
     return sparse._mapped(linear)
+
+
+def with_rows(sparse: RowSparse, ids: jax.Array, values: jax.Array) -> RowSparse:
+    """The same update, rounded or skipped."""
+    new = RowSparse(ids, values, sparse.num_rows)
+    return as_final(new) if sparse._is_final else new
+
+
+def as_final(sparse: RowSparse) -> RowSparse:
+    """Marks an update that may only be applied. One that is rebuilt from its leaves is unmarked."""
+    sparse._is_final = True
+    return sparse
+
+
+def is_final(node: object) -> bool:
+    return isinstance(node, RowSparse) and node._is_final
+
+
+def refuse_final(tree: object) -> None:
+    if any(map(is_final, jax.tree.leaves(tree, is_sparse))):
+        raise ValueError(CHANGED_AFTER_CATCHING_UP)
 
 
 def terms_of(sparse: RowSparse) -> Terms:

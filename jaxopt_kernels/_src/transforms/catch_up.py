@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import keystr
 
+from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.sharding import replicated
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
 from jaxopt_kernels._src.engine.transformation import Wrapper
@@ -59,13 +60,13 @@ def catch_up(
     if around is not None:
         # The wrapper's masters serve as the optimizer's. If its options are hidden in a chain, a
         # table without one is rounded without bias.
-        optimizer = copy.copy(optimizer)
+        optimizer, options = copy.copy(optimizer), optimizer.options
         optimizer.options = dataclasses.replace(
-            optimizer.options,
+            options,
             master_weights=around.master is not None,
-            stochastic_rounding=optimizer.options.stochastic_rounding
-            or (mixed.stochastic if mixed else around.master is None),
-            seed=mixed.seed if mixed else optimizer.options.seed,
+            stochastic_rounding=(options.stochastic_rounding and is_16_bit(options.state_dtype))
+            or (around.master is None and (mixed is None or mixed.stochastic)),
+            seed=mixed.seed if mixed else options.seed,
         )
         if around.master is not None:
             inner = inner._replace(master=_members(own.row_steps, around.master))

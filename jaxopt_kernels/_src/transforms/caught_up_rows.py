@@ -20,7 +20,7 @@ from jaxopt_kernels._src.engine.optimizer import Lag, Optimizer
 from jaxopt_kernels._src.engine.options import NamedMask
 from jaxopt_kernels._src.engine.transformation import Call, Result, Stepper, Wrapper
 from jaxopt_kernels._src.engine.trees import ArrayType, ParamTree
-from jaxopt_kernels._src.rows.row_sparse import is_sparse
+from jaxopt_kernels._src.rows.row_sparse import as_final, is_sparse
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecision
 from jaxopt_kernels._src.transforms.skip_together import SkipTogether
 from jaxopt_kernels._src.transforms.stale_rows import are_known, refuse_stale
@@ -108,6 +108,9 @@ class CaughtUpRows(Stepper):
         if lag.past is None:
             steps = skipping.next_count(inner.consecutive_skips > 0, state.steps)
             return result, state._replace(steps=steps, inner_state=inner)
+        for update, marks in zip(jax.tree.leaves(result, is_sparse), lag.row_steps, strict=True):
+            if is_sparse(update) and marks is not None:
+                as_final(update)
         return result, self.state_of(lag, tree, inner)
 
     def lag(self, state: CatchUpState, tree: ParamTree, types: list[ArrayType | None]) -> Lag:

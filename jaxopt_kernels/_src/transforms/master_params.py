@@ -6,15 +6,9 @@ from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
-from jaxopt_kernels._src.engine import storage
+from jaxopt_kernels._src.engine import members, storage
 from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState
 from jaxopt_kernels._src.transforms.stale_rows import stale_rows
-
-
-def _holds_masters(node: PyTree) -> bool:
-    """Whether this is the state of one of the optimizers, or of `mixed_precision`."""
-    fields = set(getattr(node, "_fields", ())) if isinstance(node, tuple) else set()
-    return "master" in fields and bool(fields & {"consecutive_skips", "inner_state"})
 
 
 def master_params(state: State, params: Params) -> Params:
@@ -36,23 +30,12 @@ def master_params(state: State, params: Params) -> Params:
     >>> float(params), float(jk.master_params(state, params))
     (1.0, 0.9990234375)
     """
-    ours = list(filter(_holds_masters, jax.tree.leaves(state, is_leaf=_holds_masters)))
-    if not ours:
+    if not members.master_holders(state):
         raise ValueError(
             "state holds no state of a jaxopt_kernels optimizer or of mixed_precision. Call "
             "master_params(state, params) with the state that tx.init or tx.update returned."
         )
-    masters = {path: x for own in ours for path, x in jax.tree.leaves_with_path(own.master)}
-    leaves = dict(jax.tree.leaves_with_path(params))
-    for path, master in masters.items():
-        param = leaves.get(path)
-        if not is_16_bit(getattr(param, "dtype", None)) or (
-            jnp.shape(leaves[path]) != master.shape
-        ):
-            raise ValueError(
-                f"state has a master of shape {master.shape} for params{keystr(path)}, which is "
-                "not a 16-bit array of that shape. Pass the params that this state steps."
-            )
+    masters = members.masters_in(state, params, "Pass the params that this state steps.")
 
     def widen(path: Path, param: PyTree) -> PyTree:
         if not is_16_bit(getattr(param, "dtype", None)):

@@ -8,7 +8,7 @@ import optax
 
 from jaxopt_kernels._src.base.arguments import flag
 from jaxopt_kernels._src.base.types import AxisName, Grads, Params, State
-from jaxopt_kernels._src.engine import norms, skipping
+from jaxopt_kernels._src.engine import members, norms, skipping
 from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
 
 
@@ -26,7 +26,7 @@ def skip_together(
     """Skips the whole of `tx` when `skip_update` is true, or a gradient holds an inf or a NaN.
 
     A skipped step changes no bit of the params or of `tx`'s state, its schedules and counts
-    included. By themselves, the members of a `chain` or `partition` each skip alone, or not at all.
+    included. `step` skips as a whole without it. This adds the check, and serves `tx.update` too.
 
     Args:
         tx: Any optax transformation.
@@ -62,6 +62,7 @@ class SkipTogether(Wrapper):
 
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_state(state, SkipTogetherState)
+        members.announce(self.skip_nonfinite, members.Rounding(axis_name=self.axis_name))
         nonfinite = None
         if self.skip_nonfinite:
             nonfinite = norms.any_nonfinite(norms.nonzero_parts(grads), self.backend)
