@@ -52,6 +52,24 @@ def test_lists_of_integers_and_no_scale_or_bias():
     assert (kernel.tolist(), bias.tolist()) == ([[0.5], [1.5]], [0.5])
 
 
+@pytest.mark.parametrize("shape", [(2, 2), (2, 3, 2), (2, 5, 2, 2), (5, 2, 2, 2)])
+def test_an_axis_that_the_shape_leaves_open_is_asked_for(shape):
+    with pytest.raises(ValueError, match=r"could lie.*-1 in flax.*0 in equinox.*1 for PyTorch"):
+        jk.fold_batch_norm(normal(*shape), None, *norm(2))
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (3, 2, 2), (3, 3, 2, 2), (1, 1, 3, 1), (2,)])
+def test_other_kernels_of_flax_need_no_axis(shape):
+    arguments = normal(*shape), None, *norm(shape[-1])
+    assert_same_bits(jk.fold_batch_norm(*arguments), jk.fold_batch_norm(*arguments, axis=-1))
+
+
+def test_a_transposed_convolution_of_pytorch():
+    kernel = np.float32([[1, 2], [3, 4]])[..., None]  # In, out, width.
+    kernel, bias = jk.fold_batch_norm(kernel, None, None, None, ([0, 0], [1, 4]), eps=0, axis=1)
+    assert (np.ones(2) @ kernel[..., 0] + bias).tolist() == [4, 3]
+
+
 @pytest.mark.parametrize(
     ("bias", "options", "message"),
     [
