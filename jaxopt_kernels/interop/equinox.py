@@ -1,24 +1,29 @@
 """A layer that stands in for `equinox.nn.BatchNorm`. Importing this module imports equinox."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.tree_util import keystr
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.base.arguments import FRACTION, NON_NEGATIVE, number
 from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.base.numerics import one_minus_power
 from jaxopt_kernels._src.base.types import AxisName, PyTree
-from jaxopt_kernels._src.norm import reestimate
+from jaxopt_kernels._src.norm import folding, reestimate
+from jaxopt_kernels._src.norm.applications import layers_applied_once
 from jaxopt_kernels._src.norm.batch_norm import BatchNormStats, check_stats_dtype
 from jaxopt_kernels._src.norm.moments import Batch, nan_if_overflowed
 from jaxopt_kernels.interop import _layer
 
-__all__ = ["BatchNorm", "reestimate_batch_norm", "running_statistics"]
+__all__ = ["BatchNorm", "fold_batch_norm", "reestimate_batch_norm", "running_statistics"]
+
+LinearLayer = TypeVar("LinearLayer", bound=eqx.nn.Linear | eqx.nn.Conv | eqx.nn.ConvTranspose)
 
 
 class BatchNorm(eqx.nn.BatchNorm):
@@ -114,7 +119,7 @@ class BatchNorm(eqx.nn.BatchNorm):
 
 
 def running_statistics(layer: eqx.nn.BatchNorm, state: eqx.nn.State) -> BatchNormStats:
-    """The statistics that a layer normalizes by in inference, as `jk.fold_batch_norm` needs them.
+    """The statistics that a layer normalizes by in inference.
 
     Args:
         layer: This module's `BatchNorm`, or equinox's own.
@@ -133,6 +138,41 @@ def running_statistics(layer: eqx.nn.BatchNorm, state: eqx.nn.State) -> BatchNor
     return BatchNormStats(*(x / _filled(layer, progress, x) for x in _layer.widened(stats)))
 
 
+def fold_batch_norm(layer: LinearLayer, norm: eqx.nn.BatchNorm, state: eqx.nn.State) -> LinearLayer:
+    """`jk.fold_batch_norm` for equinox: one layer that does the work of both in inference.
+
+    Args:
+        layer: A `Linear`, a convolution or a transposed convolution.
+        norm: The batch norm that follows it: this module's, or equinox's own.
+        state: The state of the model that holds them.
+
+    Returns:
+        A layer like `layer`, which has a bias even if that had none.
+
+    >>> import equinox as eqx, jax
+    >>> from jaxopt_kernels.interop.equinox import BatchNorm, fold_batch_norm
+    >>> conv = eqx.nn.Conv1d(3, 2, 1, use_bias=False, key=jax.random.key(0))
+    >>> norm, state = eqx.nn.make_with_state(BatchNorm)(2, "batch", mode="batch")
+    >>> fold_batch_norm(conv, norm, state).bias.shape
+    (2, 1)
+    """
+    if not isinstance(layer, eqx.nn.Linear | eqx.nn.Conv | eqx.nn.ConvTranspose):
+        raise TypeError(
+            f"layer must be equinox's Linear, Conv or ConvTranspose, got {type(layer).__name__}. "
+            "For another layer, pass its arrays to jk.fold_batch_norm."
+        )
+    stats = running_statistics(norm, state)
+    weight, bias = folding.fold_batch_norm(
+        layer.weight, layer.bias, norm.weight, norm.bias, stats, eps=norm.eps, axis=0
+    )
+    bias = bias.reshape(-1, *[1] * (weight.ndim - 2))
+    folded = copy.copy(layer)
+    # `tree_at` cannot set use_bias, which is static, and without which a convolution adds no bias.
+    for name, value in {"weight": weight, "bias": bias, "use_bias": True}.items():
+        object.__setattr__(folded, name, value)
+    return folded
+
+
 def reestimate_batch_norm(
     forward: Callable[[PyTree, eqx.nn.State, PyTree], eqx.nn.State],
     model: PyTree,
@@ -145,7 +185,7 @@ def reestimate_batch_norm(
 
     Args:
         forward: `forward(model, state, batch)` runs the model and returns its new state. It is
-            jitted here.
+            jitted here. A layer that it applies twice is refused.
         model: The model. Layers in inference mode keep their statistics.
         state: Its state.
         batches: The data, which is read once.
@@ -164,43 +204,96 @@ def reestimate_batch_norm(
     4.000
     """
 
+    def run(model: PyTree, state: eqx.nn.State, batch: PyTree) -> eqx.nn.State:
+        state = forward(model, _copy(state), batch)
+        if not isinstance(state, eqx.nn.State):
+            raise TypeError(f"forward must return the new state alone, got {type(state).__name__}.")
+        return state
+
     @eqx.filter_jit
     def update(model: PyTree, state: eqx.nn.State, stats: PyTree, batch: PyTree) -> PyTree:
         layers = _training_layers(model)
-        for layer in layers:  # A layer that has seen one batch has that batch's statistics.
-            progress, old = _read(layer, state)
-            fresh = jnp.full_like(progress, layer.mode == "ema")
-            state = _write(layer, state, fresh, jax.tree.map(jnp.zeros_like, old))
-        state = forward(model, state, batch)
-        if not isinstance(state, eqx.nn.State):
-            raise TypeError(f"forward must return the new state alone, got {type(state).__name__}.")
-        return [
-            jax.tree.map(
-                functools.partial(jnp.where, _has_trained(layer, state)),
-                running_statistics(layer, state),
-                old,
+
+        def new_variances(variances: list[jax.Array]) -> list[jax.Array]:
+            start = _copy(state)
+            for layer, var in zip(layers.values(), variances, strict=True):
+                progress, old = _read(layer, start)
+                start = _write(layer, start, progress, (old.mean, var))
+            new = run(model, start, batch)
+            return [_read(layer, new)[1].var for layer in layers.values()]
+
+        variances = {name: _read(layer, state)[1].var for name, layer in layers.items()}
+        applied = layers_applied_once(new_variances, variances)
+        # A layer that has seen one batch has that batch's statistics.
+        trains: dict[str, ArrayLike] = dict.fromkeys(layers, True)
+        new = run(model, _reset(layers, state, trains), batch)
+        if applied != set(layers):  # One that is called with inference=True needs its state.
+            trains |= {k: _has_trained(x, new) for k, x in layers.items() if k not in applied}
+            new = run(model, _reset(layers, state, trains), batch)
+        return {
+            name: jax.tree.map(
+                functools.partial(jnp.where, (trains[name] & _has_trained(layer, new))[..., None]),
+                running_statistics(layer, new),
+                stats[name],
             )
-            for layer, old in zip(layers, stats, strict=True)
-        ]
+            for name, layer in layers.items()
+        }
 
     layers = _training_layers(model)
-    stats = [running_statistics(layer, state) for layer in layers]
+    # NaN stays for what no batch reaches.
+    unknown = {name: running_statistics(layer, state) for name, layer in layers.items()}
+    unknown = jax.tree.map(lambda x: x * jnp.nan, unknown)
     step = functools.partial(update, model, state)
-    measured = reestimate.reestimate_batch_norm(step, stats, batches, weight=weight)
-    state = jax.tree.map(lambda x: x, state)  # `set` spends the object that it is called on.
-    for layer, new in zip(layers, measured, strict=True):
-        progress, old = _read(layer, state)
-        progress = jnp.zeros_like(progress) if layer.mode == "ema" else jnp.maximum(progress, 1)
-        stored = [(x * _filled(layer, progress, x)).astype(old.var.dtype) for x in new]
-        state = _write(layer, state, progress, stored)
+    measured = reestimate.reestimate_batch_norm(step, unknown, batches, weight=weight)
+    state = _copy(state)
+    for name, layer in layers.items():
+        state = _write_measured(layer, state, measured[name])
     return state
 
 
-def _training_layers(model: PyTree) -> list[eqx.nn.BatchNorm]:
+def _training_layers(model: PyTree) -> dict[str, eqx.nn.BatchNorm]:
     def is_layer(node: PyTree) -> bool:
         return isinstance(node, eqx.nn.BatchNorm)
 
-    return [x for x in jax.tree.leaves(model, is_layer) if is_layer(x) and not x.inference]
+    nodes = jax.tree.leaves_with_path(model, is_layer)
+    layers = {f"model{keystr(path)}": x for path, x in nodes if is_layer(x) and not x.inference}
+    if not layers:
+        raise ValueError(
+            "model has no BatchNorm in training mode. Pass eqx.nn.inference_mode(model, False)."
+        )
+    return layers
+
+
+def _copy(state: eqx.nn.State) -> eqx.nn.State:
+    """`set` spends the object that it is called on."""
+    return jax.tree.map(lambda x: x, state)
+
+
+def _reset(
+    layers: dict[str, eqx.nn.BatchNorm], state: eqx.nn.State, chosen: dict[str, ArrayLike]
+) -> eqx.nn.State:
+    """The state, with the chosen layers as if they had seen no batch."""
+    state = _copy(state)
+    for name, layer in layers.items():
+        progress, old = _read(layer, state)
+        progress = jnp.where(chosen[name], layer.mode == "ema", progress)
+        zeroed = [jnp.where(jnp.expand_dims(chosen[name], -1), 0, x) for x in old]
+        state = _write(layer, state, progress, zeroed)
+    return state
+
+
+def _write_measured(
+    layer: eqx.nn.BatchNorm, state: eqx.nn.State, measured: BatchNormStats
+) -> eqx.nn.State:
+    before, olds = _read(layer, state)
+    known = ~jnp.isnan(measured.var)
+    trained = jnp.zeros_like(before) if layer.mode == "ema" else jnp.maximum(before, 1)
+    progress = jnp.where(known.any(-1), trained, before)
+    stats = jax.tree.map(
+        functools.partial(jnp.where, known), measured, running_statistics(layer, state)
+    )
+    stored = [(x * _filled(layer, progress, x)).astype(olds.var.dtype) for x in stats]
+    return _write(layer, state, progress, stored)
 
 
 def _indices(layer: eqx.nn.BatchNorm) -> tuple[eqx.nn.StateIndex, eqx.nn.StateIndex]:
@@ -224,7 +317,7 @@ def _write(
 
 def _has_trained(layer: eqx.nn.BatchNorm, state: eqx.nn.State) -> jax.Array:
     progress, _ = _read(layer, state)
-    return (~progress if layer.mode == "ema" else progress > 0)[..., None]
+    return ~progress if layer.mode == "ema" else progress > 0
 
 
 def _filled(layer: eqx.nn.BatchNorm, progress: jax.Array, like: jax.Array) -> ArrayLike:

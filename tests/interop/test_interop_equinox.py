@@ -9,7 +9,12 @@ from devices import make_mesh, sharded
 from support import assert_close, assert_same_bits
 
 import jaxopt_kernels as jk
-from jaxopt_kernels.interop.equinox import BatchNorm, reestimate_batch_norm, running_statistics
+from jaxopt_kernels.interop.equinox import (
+    BatchNorm,
+    fold_batch_norm,
+    reestimate_batch_norm,
+    running_statistics,
+)
 
 X = np.random.default_rng(0).normal(1, 2, (4, 3, 2)).astype("f")
 CLASSES = BatchNorm, eqx.nn.BatchNorm
@@ -144,6 +149,69 @@ def test_reestimating_and_folding(cls, mode):
     folded = jk.fold_batch_norm(linear.weight, linear.bias, norm.weight, norm.bias, stats, axis=0)
     linear = eqx.tree_at(lambda x: (x.weight, x.bias), linear, folded)
     assert_close(jax.vmap(linear)(inputs), batched(eqx.nn.inference_mode(model), X, state)[0])
+
+
+@pytest.mark.parametrize("cls", CLASSES, ids=["ours", "theirs"])
+@each_mode
+def test_reestimating_refuses_a_layer_that_is_applied_twice(cls, mode):
+    def twice(model, state, x):
+        return forward(model, forward(model, state, x), x + 10)
+
+    with pytest.raises(ValueError, match="model is applied more than once"):
+        reestimate_batch_norm(twice, *made(cls, mode=mode), [X])
+
+
+@each_mode
+def test_reestimating_counts_every_batch_and_leaves_a_layer_that_is_not_reached(mode):
+    def build():
+        return [BatchNorm(1, "i", momentum=0.9999999, mode=mode) for _ in range(2)]
+
+    model, old = eqx.nn.make_with_state(build)()
+    batches = np.float32([[[-1], [1]], [[9], [11]]])
+    state = reestimate_batch_norm(lambda model, *a: forward(model[0], *a), model, old, batches)
+    assert_close(np.ravel(running_statistics(model[0], state)), np.array([5, 26]))
+    assert_same_bits(state.substate(model[1]), old.substate(model[1]))
+    with pytest.raises(ValueError, match="no BatchNorm in training mode"):
+        reestimate_batch_norm(forward, eqx.nn.inference_mode(model), old, batches)
+
+
+@each_mode
+def test_reestimating_behind_a_layer_that_its_call_freezes(mode):
+    def behind(model, state, x):
+        x, state = batched(lambda *args: model[0](*args, inference=True), x, state)
+        return forward(model[1], state, x)
+
+    model, old = eqx.nn.make_with_state(lambda: [BatchNorm(3, "i", mode=mode) for _ in "ab"])()
+    old = eqx.filter_jit(forward)(model[0], old, 2 * X)
+    state = reestimate_batch_norm(behind, model, old, [X])
+    assert_close(running_statistics(model[0], state), running_statistics(model[0], old))
+    expected = X.var((0, 2)) / running_statistics(model[0], old).var
+    assert_close(running_statistics(model[1], state).var, expected, 1e-5)
+
+
+def test_folding_gives_a_convolution_the_bias_that_it_lacks():
+    conv = eqx.nn.Conv1d(2, 2, 1, use_bias=False, key=jax.random.key(0))
+    norm, state = eqx.nn.make_with_state(BatchNorm)(2, "i", eps=0, mode="ema")
+    state = state.set(norm.ema_state_index, (jnp.array([1.0, 5]), jnp.ones(2)))
+    assert fold_batch_norm(conv, norm, state)(jnp.zeros((2, 2))).tolist() == [[-1, -1], [-5, -5]]
+    assert (conv.bias, conv.use_bias) == (None, False)
+    with pytest.raises(TypeError, match="must be equinox's Linear"):
+        fold_batch_norm(norm, conv, state)
+
+
+@pytest.mark.parametrize(
+    ("cls", "options", "x"),
+    [
+        (eqx.nn.Linear, {"use_bias": False}, X[0, :, 0]),
+        (eqx.nn.Conv2d, {"kernel_size": 1, "groups": 3}, X[0, ..., None]),
+        (eqx.nn.ConvTranspose1d, {"kernel_size": 3, "use_bias": False}, X[0]),
+    ],
+)
+def test_a_folded_layer_does_the_work_of_both(cls, options, x):
+    layer = cls(3, 3, key=jax.random.key(0), **options)
+    norm, state = made(eqx.nn.BatchNorm, mode="batch", eps=0.5)
+    state = eqx.filter_jit(forward)(norm, state, X)
+    assert_close(fold_batch_norm(layer, norm, state)(x), norm(layer(x), state, inference=True)[0])
 
 
 @each_mode

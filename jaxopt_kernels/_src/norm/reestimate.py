@@ -2,19 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.types import PyTree
-
-# A layer returns (1 - r)·running + r·batch. From 0 that is r·batch, and from this it shows r.
-_FAR = 2.0**60
-# The positions of a layer's mean and variance among the leaves.
-Layer = tuple[int, int]
+from jaxopt_kernels._src.norm.probing import Model
 
 
 def reestimate_batch_norm(
@@ -27,18 +22,19 @@ def reestimate_batch_norm(
     """Each layer's mean and variance over all the batches, in place of its running statistics.
 
     Use it when the running statistics do not belong to the weights, as after averaging weights. The
-    layers may have any momentum below 1, and may be flax's own. The variance includes that between
-    the batches' means. See Wu and Johnson, "Rethinking 'batch' in BatchNorm" (2021).
+    layers may be flax's own, with any momentum up to 0.9999. The variance includes that between the
+    batches' means. See Wu and Johnson, "Rethinking 'batch' in BatchNorm" (2021).
 
     Args:
         update: `update(stats, batch)` runs the model in training mode, and returns its new running
-            statistics. It must apply each layer once, so pass two views of the data as two
+            statistics. A layer that it applies twice is refused: pass two views of the data as two
             batches. It is called under `jax.vmap`. Jit it for speed.
         stats: The running statistics: a pytree of `BatchNormStats`, flax linen's "batch_stats", or
-            the `nnx.BatchStat` state of an nnx model.
+            the `nnx.BatchStat` state of an nnx model. Other members, such as those of flax's
+            `SpectralNorm`, are kept.
         batches: The data, which is read once.
         weight: A function that says how many samples a batch has. By default, the length of the
-            batch's arrays. Pass one if batches are masked, or differ along other axes.
+            batch's arrays. Masked batches need one, and so do those that differ along other axes.
 
     Returns:
         A tree like `stats`. A layer that `update` never moves, such as a frozen one, keeps its
@@ -52,63 +48,21 @@ def reestimate_batch_norm(
     >>> print(f"{mean[0]:.3f} {var[0]:.3f}")
     3.000 5.000
     """
-    model = _Model(update, stats)
-    # A NaN would not be seen to move.
-    pools = {
-        x: _Pool() for x in model.layers if not all(jnp.isfinite(model.leaves[i]).all() for i in x)
-    }
-    for batch in batches:
-        size = float(weight(batch)) if weight else _length(batch)
-        if not 0 <= size < math.inf:
-            raise ValueError(f"weight must return the number of samples in a batch, got {size}.")
-        results = model.probe(batch, pools)
-        while found := [x for x in model.layers if x not in pools and model.has_moved(x, results)]:
-            pools |= {layer: _Pool() for layer in found}
-            results = model.probe(batch, pools)
-        for layer, pool in pools.items():
-            pool.add(size, *(_of_the_batch(results[i]) for i in layer))
+    model = Model(update, stats)
+    pools = {layer: _Pool() for layer in model.layers}
+    for batch, size in _with_sizes(batches, weight):
+        for layer, moments in model.measure(batch).items():
+            pools[layer].add(size, *moments)
     if not any(np.any(pool.weight) for pool in pools.values()):
         raise ValueError(
             "No batch moved the statistics. batches must hold a finite batch, and update must run "
-            "the model in training mode and return the new statistics."
+            "the model in training mode, with a momentum below 1, and return the new statistics."
         )
     leaves = list(model.leaves)
     for layer, pool in pools.items():
-        for i, new in zip(layer, (pool.mean, pool.var), strict=True):
+        for i, new in zip(layer.positions, (pool.mean, pool.var), strict=True):
             leaves[i] = jnp.where(pool.weight > 0, new.astype(leaves[i].dtype), leaves[i])
     return model.structure.unflatten(leaves)
-
-
-class _Model:
-    def __init__(self, update: Callable[[PyTree, PyTree], PyTree], stats: PyTree) -> None:
-        self.update, self.layers = update, _layers(stats)
-        self.leaves = list(map(jnp.asarray, jax.tree.leaves(stats)))
-        self.structure: PyTree = jax.tree.structure(stats)
-
-    def probe(self, batch: PyTree, training: Collection[Layer]) -> list[np.ndarray]:
-        """The new statistics, from 0 and from far away, in one pass over the batch.
-
-        Only layers known to train can be given those: a frozen one would normalize by them.
-        """
-        probed = {i for layer in training for i in layer}
-
-        def run(start: jax.Array) -> list[jax.Array]:
-            starts = [
-                jnp.zeros_like(x) + start.astype(x.dtype) if i in probed else jnp.copy(x)
-                for i, x in enumerate(self.leaves)
-            ]
-            new = self.update(self.structure.unflatten(starts), batch)
-            if jax.tree.structure(new) != self.structure:
-                raise ValueError(
-                    f"update must return the new statistics alone, as {self.structure}; it "
-                    f"returned {jax.tree.structure(new)}."
-                )
-            return jax.tree.leaves(new)
-
-        return [np.asarray(x, np.float64) for x in jax.vmap(run)(jnp.array([0, _FAR]))]
-
-    def has_moved(self, layer: Layer, results: list[np.ndarray]) -> bool:
-        return not all(np.array_equal(results[i][0], self.leaves[i]) for i in layer)
 
 
 @dataclasses.dataclass
@@ -128,33 +82,23 @@ class _Pool:
         self.var = (1 - share) * (self.var + share * gap**2) + share * var
 
 
-def _of_the_batch(results: np.ndarray) -> np.ndarray:
-    """NaN where the batch left a channel as it was."""
-    from_zero, from_far = results
-    with np.errstate(invalid="ignore"):
-        return from_zero / (1 - (from_far - from_zero) / _FAR)
-
-
-def _layers(stats: PyTree) -> list[Layer]:
-    found: dict[str, dict[str, int]] = {}
-    for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(stats)):
-        if jnp.result_type(leaf) not in (jnp.float32, jnp.float64):
-            raise TypeError(
-                f"stats{keystr(path)} is {jnp.result_type(leaf)}. Pass only the running means and "
-                "variances, in float32 or float64."
-            )
-        # An nnx variable holds its array in `value`.
-        name = keystr(path, simple=True, separator="/").removesuffix("/value")
-        layer, _, field = name.rpartition("/")
-        found.setdefault(layer, {})[field] = i
-    for layer, fields in found.items():
-        if fields.keys() != {"mean", "var"}:
+def _with_sizes(
+    batches: Iterable[PyTree], weight: Callable[[PyTree], float] | None
+) -> Iterator[tuple[PyTree, float]]:
+    first = None
+    for batch in batches:
+        size = float(weight(batch)) if weight else _length(batch)
+        if not 0 <= size < math.inf:
+            raise ValueError(f"weight must return the number of samples in a batch, got {size}.")
+        sample = [np.shape(x)[1:] for x in jax.tree.leaves(batch)]
+        first = first or sample
+        if not weight and sample != first:
             raise ValueError(
-                f"stats must hold a mean and a var for each layer, but {layer or 'its top level'} "
-                f"has {list(fields)}. Pass only the running statistics, as BatchNormStats or as "
-                "flax keeps them. For equinox, use interop.equinox.reestimate_batch_norm."
+                f"One batch has samples of the shapes {first} and another of {sample}, so their "
+                "lengths do not say how much each counts. Pass weight=, a function that returns a "
+                "batch's number of positions, such as its length times that of its sequences."
             )
-    return [(fields["mean"], fields["var"]) for fields in found.values()]
+        yield batch, size
 
 
 def _length(batch: PyTree) -> int:

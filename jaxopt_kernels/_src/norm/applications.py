@@ -1,0 +1,96 @@
+"""Counting how often a function applies each batch norm layer.
+
+Its results cannot show that: two batches that are blended in look like one, at a higher rate. So
+each running variance is followed through the traced program, and what is added to it is counted.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+Program: TypeAlias = Any  # A jaxpr, closed or not.
+# For each running variance that a value is made from, the number of batches blended into it.
+Counts = dict[int, int]
+# Past one of these, a variance serves to normalize.
+_ROOTS = ("sqrt", "rsqrt", "pow")
+
+
+def layers_applied_once(
+    update: Callable[[list[jax.Array]], list[jax.Array]], variances: Mapping[str, jax.Array]
+) -> set[str]:
+    """The layers that `update` blends one batch into. Raises for a layer that gets several.
+
+    `variances` has each layer's by its name, and `update` maps a list of them to the new ones.
+    """
+    inputs = list(variances.values())
+    try:
+        program = jax.make_jaxpr(update)(inputs)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # It reads its batch on the host.
+        program = jax.make_jaxpr(jax.ensure_compile_time_eval()(update))(inputs)
+    results = _follow(program, [{i: 0} for i in range(len(inputs))])
+    counts = {name: results[i].get(i, 0) for i, name in enumerate(variances)}
+    for name, count in counts.items():
+        if count > 1:
+            raise ValueError(
+                f"The layer of {name} is applied more than once in a pass, so its inputs cannot be "
+                "told apart. Apply it once, and pass its inputs, such as two views of the data, as "
+                "separate batches."
+            )
+    return {name for name, count in counts.items() if count}
+
+
+def _follow(program: Program, inputs: Sequence[Counts]) -> list[Counts]:
+    jaxpr: Program = getattr(program, "jaxpr", program)
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Counts]:
+        return [{} if isinstance(x, Literal) else known.get(x, {}) for x in atoms]
+
+    for equation in jaxpr.eqns:
+        if any(operands := read(equation.invars)):
+            known.update(zip(equation.outvars, _results(equation, operands), strict=True))
+    return read(jaxpr.outvars)
+
+
+def _results(equation: JaxprEqn, operands: list[Counts]) -> list[Counts]:
+    name, params = equation.primitive.name, equation.params
+    if name in ("add", "sub") and not any(isinstance(x, Literal) for x in equation.invars):
+        # An operand that is not made from the running variance is a batch's.
+        left, right = operands
+        return [{i: left.get(i, 1) + right.get(i, 1) for i in left | right}]
+    if name == "dynamic_update_slice" or name.startswith("scatter"):
+        return operands[:1]  # Stacked layers are written one after the other.
+    if name == "cond":
+        branches = [_follow(branch, operands[1:]) for branch in params["branches"]]
+        return [_most(results) for results in zip(*branches, strict=True)]
+    if name == "while":
+        body, inputs = params["body_jaxpr"], operands[params["cond_nconsts"] :]
+        return _follow(body, inputs[: params["body_nconsts"]] + _follow(body, inputs))
+    if name == "scan":
+        return _scanned(equation, operands)
+    if name in ("jit", "remat2", "shard_map", "closed_call", "custom_jvp_call", "custom_vjp_call"):
+        return _follow(params.get("jaxpr", params.get("call_jaxpr")), operands)
+    if name in _ROOTS or equation.primitive.multiple_results:
+        return [{} for _ in equation.outvars]
+    return [_most(operands)]
+
+
+def _scanned(equation: JaxprEqn, operands: list[Counts]) -> list[Counts]:
+    body = equation.params["jaxpr"]
+    results = _follow(body, operands)
+    if equation.params["length"] < 2:
+        return results
+
+    def unstacked(atoms: Sequence[Any], avals: Sequence[Any]) -> int:
+        return sum(x.aval.ndim == aval.ndim for x, aval in zip(atoms, avals, strict=True))
+
+    # The inputs are constants, carries and stacked arrays; the outputs, the last two.
+    carries = unstacked(equation.outvars, body.out_avals)
+    stop = unstacked(equation.invars, body.in_avals)
+    return _follow(body, operands[: stop - carries] + results[:carries] + operands[stop:])
+
+
+def _most(values: Sequence[Counts]) -> Counts:
+    return {i: max(x.get(i, 0) for x in values) for counts in values for i in counts}
