@@ -1,14 +1,15 @@
 """Reads a PyTorch optimizer's parameter groups, and says which weight each entry belongs to."""
 
 import collections
-import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxopt_kernels.interop._kinds import KINDS, check_class, read_options
-from jaxopt_kernels.interop._tensors import address, to_number, widened
+from jaxopt_kernels.interop._flattened import is_flattened, unflattened
+from jaxopt_kernels.interop._kinds import KINDS, check_step, read_options
+from jaxopt_kernels.interop._names import as_in_model
+from jaxopt_kernels.interop._tensors import address, has_memory, local, to_number, widened
 
 
 class Group(NamedTuple):
@@ -37,9 +38,10 @@ class Group(NamedTuple):
 
 
 def read_groups(optimizer: Any, tensors: dict[str, Any], names: Any) -> list[Group]:
-    check_class(optimizer)
+    check_step(optimizer)
     saved = optimizer.state_dict() if hasattr(optimizer, "state_dict") else optimizer
-    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+    saved = unflattened(saved) if is_flattened(saved) else saved
+    if not isinstance(saved, Mapping) or "param_groups" not in saved:
         found = f"keys {list(saved)[:8]}" if isinstance(saved, Mapping) else type(saved).__name__
         raise TypeError(
             "optimizer must be a PyTorch optimizer or its state_dict(), which has 'state' and "
@@ -49,17 +51,16 @@ def read_groups(optimizer: Any, tensors: dict[str, Any], names: Any) -> list[Gro
     kinds = [
         read_options(f"param_groups[{i}]", entry, optimizer) for i, entry in enumerate(entries)
     ]
-    if names is None:
-        names = _own_names(optimizer, entries, tensors)
+    names = _weight_names(names, _own_names(optimizer, entries, tensors), entries, tensors)
     # Formats other than PyTorch's own turn the integer keys into strings.
-    state = {str(key): value for key, value in saved["state"].items()}
+    state = {str(key): value for key, value in saved.get("state", {}).items()}
     if strays := state.keys() - {str(key) for entry in entries for key in entry["params"]}:
         raise ValueError(
             f"optimizer['state'] has the key {min(strays)!r}, which no group's 'params' lists. "
             "Pass the state_dict() as PyTorch returned it."
         )
     groups = []
-    for i, members in enumerate(_checked_names(names, entries, tensors)):
+    for i, members in enumerate(names):
         entry = entries[i]
         initial_lr = to_number(entry["initial_lr"]) if "initial_lr" in entry else None
         held = [state.get(str(key), {}) for key in entry["params"]]
@@ -70,41 +71,47 @@ def read_groups(optimizer: Any, tensors: dict[str, Any], names: Any) -> list[Gro
             if arrays := _buffers(group, name, buffers, tuple(np.shape(tensors[name]))):
                 group.buffers[name] = arrays
         groups.append(group)
+    # torch.distributed.checkpoint does not save an empty dictionary.
+    if "state" not in saved and any(group.buffer_names for group in groups):
+        raise ValueError(
+            "optimizer has 'param_groups' but no 'state'. Pass all of its state_dict(); if it has "
+            "taken no step, set 'state' to {}."
+        )
     return groups
 
 
-def without_gradient(optimizer: Any, groups: list[Group]) -> set[str]:
-    """The weights with `requires_grad=False`, which only the optimizer itself can show."""
-    return {
-        name
-        for live, group in zip(getattr(optimizer, "param_groups", ()), groups, strict=False)
-        for param, name in zip(live["params"], group.names, strict=True)
-        if not param.requires_grad
-    }
-
-
-def check_name(argument: str, name: Any, tensors: Mapping[str, Any], fix: str = "") -> None:
-    if name not in tensors:
-        close = difflib.get_close_matches(str(name), list(tensors), n=1)
-        hint = f" The closest is {close[0]!r}." if close else ""
-        raise ValueError(f"{argument} has {name!r}, which is not a weight of model.{hint}{fix}")
-
-
-def _own_names(optimizer: Any, entries: Sequence[Any], tensors: dict[str, Any]) -> list[Any]:
+def _own_names(optimizer: Any, entries: Sequence[Any], tensors: dict[str, Any]) -> list[Any] | None:
     if hasattr(optimizer, "param_groups"):
         found = _by_address(optimizer.param_groups, tensors)
         if not any(None in group for group in found):
             return found
     # torch.distributed.checkpoint writes names in place of positions.
-    found = [entry.get("param_names", entry["params"]) for entry in entries]
-    if all(isinstance(name, str) and not name.isdigit() for group in found for name in group):
-        return found
-    raise ValueError(
-        "This optimizer state knows its parameters by position only. Pass the optimizer itself "
-        "and the model that it steps; or pass names=, with a list for each parameter group in the "
-        "order that the optimizer got them. For an optimizer of model.parameters(), that is "
-        "[name for name, _ in model.named_parameters()]."
-    )
+    for key in ("params", "param_names"):
+        found = [entry.get(key, entry["params"]) for entry in entries]
+        if all(isinstance(name, str) and not name.isdigit() for group in found for name in group):
+            return found
+    return None
+
+
+def _weight_names(
+    given: Any, own: list[Any] | None, entries: Sequence[Any], tensors: Mapping[str, Any]
+) -> list[list[str]]:
+    if given is None and own is None:
+        raise ValueError(
+            "This optimizer state knows its parameters by position only. Pass the optimizer itself "
+            "and the model that it steps; or pass names=, with a list for each parameter group in "
+            "the order that the optimizer got them. For an optimizer of model.parameters(), that "
+            "is [name for name, _ in model.named_parameters()]."
+        )
+    lists = _checked_names(own if given is None else given, entries, tensors)
+    if own is not None:
+        listed, known = ([str(name) for x in groups for name in x] for groups in (lists, own))
+        if listed != known and set(listed) == set(known):
+            raise ValueError(
+                f"names has the optimizer's own names in another order than {own}. Give names in "
+                "the order that the optimizer got its parameters, or leave it out."
+            )
+    return lists
 
 
 def _by_address(groups: Sequence[Any], tensors: dict[str, Any]) -> list[list[str | None]]:
@@ -118,7 +125,7 @@ def _by_address(groups: Sequence[Any], tensors: dict[str, Any]) -> list[list[str
     users = collections.Counter(map(address, params.values()))
     for key, param in params.items():
         # Of two parameters at one address, only empty ones may be mistaken for each other.
-        is_clear = users[address(param)] == 1 or not param.numel()
+        is_clear = (users[address(param)] == 1 and has_memory(local(param))) or not param.numel()
         if key not in names and is_clear and free[address(param)]:
             names[key] = free[address(param)].pop(0)
     return [[names.get(id(param)) for param in group["params"]] for group in groups]
@@ -137,9 +144,9 @@ def _checked_names(names: Any, entries: Sequence[Any], tensors: Mapping[str, Any
             f"{sizes}. Leave out buffers, a tied weight's second name, and what the optimizer was "
             "not given."
         )
-    seen = set()
+    spelled = as_in_model("The optimizer", (name for x in lists for name in x), tensors)
+    lists, seen = [[spelled[name] for name in x] for x in lists], set()
     for name in (name for x in lists for name in x):
-        check_name("The optimizer", name, tensors, " Pass names= as the model spells them.")
         if name in seen:
             raise ValueError(
                 f"{name!r} is listed twice. Correct names; or, if PyTorch got it twice, it took "

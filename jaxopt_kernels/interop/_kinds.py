@@ -1,7 +1,7 @@
 """The PyTorch optimizers that can be imported: how each is recognized, and what is refused."""
 
 import inspect
-import warnings
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -44,28 +44,44 @@ _HARMLESS |= {"initial_lr", "max_lr", "min_lr", "swa_lr", "lr_scale", "max_lr_sn
 _UNMATCHED = {"amsgrad": True, "caution": True, "bias_correction": False, "grad_averaging": False}
 
 
-def check_class(optimizer: Any) -> None:
+def check_step(optimizer: Any) -> None:
     """Refuses an object whose `step` is its own: its groups may look like those of another."""
-    if any(getattr(optimizer, f"_optimizer_step_{x}_hooks", None) for x in ("pre", "post")):
-        warnings.warn(
-            "The optimizer has step hooks, which are not imported. If one changes the weights or "
-            "the gradients, do the same in your training step.",
-            stacklevel=4,
-        )
-    if not callable(step := getattr(type(optimizer), "step", None)):
+    if not callable(step := getattr(optimizer, "step", None)):
         return
+    if hooks := _step_hooks(optimizer):
+        raise ValueError(
+            f"The optimizer runs the step hooks {hooks}, whose effect cannot be imported. Remove "
+            "them, or pass optimizer.state_dict(), with names=. If one changes the weights or the "
+            "gradients, do the same in your training step."
+        )
     step = inspect.unwrap(step)
-    owner = step.__qualname__.removesuffix(".step").rpartition(".")[2]
+    name = _name(step)
+    owner = name.removesuffix(".step").rpartition(".")[2]
     if owner in _TIMMS_KINDS:  # Often copied into a project, so its module may be any.
         is_known = [cls.__name__ for cls in type(optimizer).__mro__].count(owner) == 1
     else:
         is_known = owner in (*KINDS, "AdamW") and step.__module__.startswith("torch.optim.")
     if not is_known:
         raise TypeError(
-            f"{type(optimizer).__name__} takes its steps by {step.__module__}.{owner}.step, which "
+            f"{type(optimizer).__name__} takes its steps by {step.__module__}.{name}, which "
             f"cannot be matched. Only {_IMPORTABLE} can be imported. If its steps are exactly "
             "those of one of them, pass optimizer.state_dict(), with names=."
         )
+
+
+def _step_hooks(optimizer: Any) -> list[str]:
+    shared = sys.modules.get("torch.optim.optimizer")
+    hooks: list[Any] = []
+    for when in ("pre", "post"):
+        hooks += getattr(optimizer, f"_optimizer_step_{when}_hooks", {}).values()
+        for_all = getattr(shared, f"_global_optimizer_{when}_hooks", {}).values()
+        # The profiler's only counts steps.
+        hooks += [x for x in for_all if getattr(x, "__module__", None) != "torch.profiler"]
+    return [_name(hook) for hook in hooks]
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)
 
 
 def read_options(

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
 from jaxopt_kernels.interop._resume import FROZEN
+from jaxopt_kernels.interop._tensors import is_inexact
 
 Convert = Callable[[dict[str, Any]], Any]
 
@@ -17,12 +17,11 @@ Convert = Callable[[dict[str, Any]], Any]
 class Layout:
     """`sources[i]` names the weights that make up leaf i, whose path is `paths[i]`."""
 
-    def __init__(self, convert: Convert, weights: Mapping[str, np.ndarray]) -> None:
-        self._convert, self._weights = convert, weights
+    def __init__(self, convert: Convert, weights: Mapping[str, Any]) -> None:
+        self._convert = convert
+        self._shapes = {name: tuple(np.shape(x)) for name, x in weights.items()}
         # Integer buffers are no parameters, so `convert` gets only those that it asks for by name.
-        self._hidden = {
-            name for name, x in weights.items() if not jnp.issubdtype(x.dtype, jnp.inexact)
-        }
+        self._hidden = {name for name, x in weights.items() if not is_inexact(x)}
         # Each weight is filled with a mark of its own, which arithmetic or a narrower dtype spoils.
         marks = np.sqrt(np.arange(len(weights)) + np.pi).astype(np.float32)
         owners = dict(zip(marks.tolist(), weights, strict=True))
@@ -45,11 +44,15 @@ class Layout:
             self.sources.append([owners[mark] for mark in counts])
             self.used.update({owners[mark]: count for mark, count in counts.items()})
 
+    def needs(self, name: str) -> bool:
+        """Whether the params may hold some of this weight. An empty one leaves no mark."""
+        return name in self.used or 0 in self._shapes[name]
+
     def convert(self, values: Mapping[str, Any]) -> Any:
         """The user's pytree of `values`, with zeros for the weights that it lacks."""
         arrays = {
-            name: np.broadcast_to(values.get(name, np.float32(0)), weight.shape)
-            for name, weight in self._weights.items()
+            name: np.broadcast_to(values.get(name, np.float32(0)), shape)
+            for name, shape in self._shapes.items()
             if name not in self._hidden
         }
         try:
@@ -68,7 +71,7 @@ class Layout:
 
 
 def check_trained(
-    layout: Layout, weights: Mapping[str, np.ndarray], trained: Collection[str], held: set[str]
+    layout: Layout, weights: Mapping[str, np.ndarray], trained: Collection[str]
 ) -> None:
     """Refuses weights that would not be stepped as they were in PyTorch."""
     for name, used in layout.used.items():
@@ -78,19 +81,42 @@ def check_trained(
                 f"{name!r} is complex, which cannot be matched: PyTorch's gradient is the "
                 "conjugate of JAX's, and its adaptive optimizers scale the two parts separately."
             )
+        if name in trained and weight.itemsize == 1:
+            raise TypeError(f"{name!r} is {weight.dtype}, too narrow to train. List it in frozen=.")
         if name in trained and used > weight.size:
             raise ValueError(
                 f"convert uses {name!r} more than once, and the copies would drift apart. Keep a "
                 "tied weight in one leaf, and use that leaf in each place in the model."
             )
-        # Saving may part tied weights, so they are known by value. Constants are alike by chance.
-        if name in trained or name in held or (weight == weight.ravel()[0]).all():
-            continue
-        if twin := next((x for x in trained if np.array_equal(weights[x], weight)), None):
+
+
+def check_untied(
+    layout: Layout,
+    weights: Mapping[str, np.ndarray],
+    parameters: Mapping[str, Any],
+    trained: Collection[str],
+    held: set[str],
+) -> None:
+    """Refuses to freeze a leaf that is, or may be, a trained weight under its second name."""
+    first_names = {id(parameters[name]): name for name in trained if name in parameters}
+    # Saving may part tied weights, so without the parameters themselves only their values tell.
+    copies = [name for name in trained if name not in parameters]
+    twins = {}
+    for name in (name for name in layout.used if name not in trained):
+        if first := first_names.get(id(parameters.get(name))):
             raise ValueError(
-                f"{name!r} is not in the optimizer, but equals {twin!r}, which is. If they are "
-                f"tied, convert must use only {twin!r}; if not, list {name!r} in frozen=."
+                f"{name!r} is tied to {first!r}, and a leaf of its own would not be trained. Let "
+                f"convert use only {first!r}, and use that leaf in each place in the model."
             )
+        equal = (x for x in copies if np.array_equal(weights[x], weights[name]))
+        if name not in held and (twin := next(equal, None)):
+            twins[name] = twin
+    if twins:
+        raise ValueError(
+            f"{list(twins)} are not in the optimizer, but equal {list(twins.values())}, which are. "
+            "If they are tied, convert must use only the latter; if not, list the former in "
+            "frozen=, or pass the module itself, which shows its ties."
+        )
 
 
 def check_whole(layout: Layout, weights: Mapping[str, np.ndarray], names: Collection[str]) -> None:

@@ -80,7 +80,7 @@ def slots(groups: list[Group], weights: dict[str, np.ndarray]) -> dict[str, dict
     """For each of our state fields, its value for each weight that does not start at 0."""
     found: dict[str, dict[str, Any]] = {field: {} for field in _FIELDS.values()}
     for group in groups:
-        for name in group.names:
+        for name in weights.keys() & group.names:
             for field, value in _slots_of(group, name, compute_dtype(weights[name].dtype)).items():
                 found[field][name] = value
     return {field: values for field, values in found.items() if values}

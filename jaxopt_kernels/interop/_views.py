@@ -4,6 +4,7 @@ PyTorch steps each by its own gradient and state, in place, so the memory gets a
 """
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxopt_kernels._src.base.types import Grads, Params, State
 from jaxopt_kernels.interop._groups import Group
 from jaxopt_kernels.interop._layout import Layout
 from jaxopt_kernels.interop._matches import Transformation
+from jaxopt_kernels.interop._tensors import has_memory
 
 
 def tied(
@@ -29,7 +31,9 @@ def tied(
     """`tx`, in which each view of a memory moves by the sum of the views' steps."""
     group_of = {name: group for group in groups for name in group.names}
     relevant = (group_of.keys() - held) | layout.used.keys()
-    for names in _overlapping({name: x for name, x in tensors.items() if name in relevant}):
+    tensors = {name: x for name, x in tensors.items() if name in relevant}
+    _check_arrays_apart(tensors, group_of.keys() - held)
+    for names in _overlapping(tensors):
         trained, kept = group_of.keys() & set(names) - held, layout.used.keys() & set(names)
         if not trained or len(trained | kept) < 2:
             continue
@@ -55,11 +59,21 @@ def tied(
     return tx
 
 
+def _check_arrays_apart(tensors: Mapping[str, Any], trained: set[str]) -> None:
+    arrays = [name for name, x in tensors.items() if isinstance(x, np.ndarray)]
+    for a, b in itertools.combinations(arrays, 2):
+        if (a in trained or b in trained) and np.shares_memory(tensors[a], tensors[b]):
+            raise ValueError(
+                f"The NumPy arrays {a!r} and {b!r} share their memory. If they did in PyTorch, "
+                "pass the tensors themselves, and each will get both steps; if not, copy one."
+            )
+
+
 def _overlapping(tensors: Mapping[str, Any]) -> Iterator[list[str]]:
     """The names of each set of tensors that have elements in common."""
     storages = collections.defaultdict(list)
     for name, x in tensors.items():
-        if hasattr(x, "untyped_storage") and x.numel() and not x.is_sparse:
+        if has_memory(x) and x.numel():
             storages[x.device, x.untyped_storage().data_ptr()].append(name)
     for names in (names for names in storages.values() if len(names) > 1):
         places = {name: _places(tensors[name]) for name in names}

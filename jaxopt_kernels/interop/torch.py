@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +13,24 @@ from jax.typing import DTypeLike
 from jaxopt_kernels._src.base.types import LearningRate
 from jaxopt_kernels._src.norm.batch_norm import BatchNormStats
 from jaxopt_kernels.interop import _matches, _resume
-from jaxopt_kernels.interop._groups import Group, check_name, read_groups, without_gradient
-from jaxopt_kernels.interop._layout import Convert, Layout, check_trained, check_whole, leaf_labels
-from jaxopt_kernels.interop._tensors import named_tensors, to_numpy, widened
+from jaxopt_kernels.interop._flattened import is_flattened
+from jaxopt_kernels.interop._frozen import frozen_names
+from jaxopt_kernels.interop._groups import Group, read_groups
+from jaxopt_kernels.interop._layout import (
+    Convert,
+    Layout,
+    check_trained,
+    check_untied,
+    check_whole,
+    leaf_labels,
+)
+from jaxopt_kernels.interop._tensors import (
+    named_tensors,
+    own_parameters,
+    read_weight,
+    to_numpy,
+    widened,
+)
 from jaxopt_kernels.interop._views import tied
 
 __all__ = ["import_batch_norm", "import_optimizer"]
@@ -43,7 +58,8 @@ def import_optimizer(
 
     Args:
         optimizer: One of torch.optim's `SGD`, `RMSprop`, `Adam`, `AdamW` and `Adagrad`, or timm's
-            `Lamb` or `RMSpropTF`; or its `state_dict()`.
+            `Lamb` or `RMSpropTF`; or its `state_dict()`, also as torch.distributed.checkpoint
+            writes it, flattened or not.
         model: The module that it steps, or its `state_dict()`. In either dictionary, NumPy arrays
             may stand for tensors. Weights that the optimizer was not given are frozen.
         convert: Makes your params from a dictionary of NumPy arrays, which has `model`'s entries
@@ -53,12 +69,14 @@ def import_optimizer(
         names: For each parameter group, its weights' names in the optimizer's order; for one group,
             just the list. Needed for a `state_dict()` without `param_names`.
         frozen: The names of weights that PyTorch held but did not train. Needed, if only as `[]`,
-            when some weights have optimizer state and others have none.
+            when some weights have no optimizer state or, in a `state_dict()`, have taken fewer
+            steps than others.
         learning_rate: A number or a schedule, or a list with one for each group, in place of the
             saved rates. Needed if a scheduler was in use. A schedule counts from PyTorch's first
             step, and gives a warning unless it resumes at the saved rate.
         step: The number of steps that PyTorch took. A schedule needs it for SGD, which keeps none.
-        param_dtype: Casts the floating-point params. Masters keep the checkpoint's digits.
+        param_dtype: Casts the optimizer's weights, and a module's other parameters. Masters keep
+            the checkpoint's digits. Buffers, and a dictionary's other entries, keep their dtype.
         **options: `skip_nonfinite`, `master_weights`, `state_dtype`, `stochastic_rounding`, `seed`,
             `axis_name` or `backend`, as in `jk.momentum`. All groups skip a step together.
 
@@ -82,19 +100,22 @@ def import_optimizer(
             "to change one of PyTorch's options, edit the optimizer's param_groups."
         )
     tensors = named_tensors(model)
+    parameters = own_parameters(model, tensors)
+    tensors |= parameters  # An optimizer's can be told from these even if they share memory.
     groups = read_groups(optimizer, tensors, names)
-    weights = {
-        name: to_numpy(tensor)
-        for name, tensor in tensors.items()
-        if name.rpartition(".")[2] not in _BATCH_NORM_BUFFERS
-    }
-    held = _frozen_names(frozen, without_gradient(optimizer, groups), groups, weights)
+    offered = {k: x for k, x in tensors.items() if k.rpartition(".")[2] not in _BATCH_NORM_BUFFERS}
+    held = frozen_names(frozen, optimizer, groups, parameters, offered)
+    if is_flattened(optimizer):
+        _check_needs_no_order(groups, learning_rate)
     rates, step = _rates_and_step(groups, learning_rate, step)
 
     label_of, members = _labels(groups, rates, step, held)
 
-    layout = Layout(convert, weights)
-    check_trained(layout, weights, label_of.keys(), held)
+    layout = Layout(convert, offered)
+    # What `convert` leaves out is not read: it may be huge, or of a type that NumPy lacks.
+    weights = {k: read_weight(k, x) for k, x in offered.items() if layout.needs(k) or k in label_of}
+    check_trained(layout, weights, label_of.keys())
+    check_untied(layout, weights, parameters, label_of.keys(), held)
     with_ratio = {name for group in groups if group.has_trust_ratio for name in group.names}
     check_whole(layout, weights, with_ratio - held)
     labels, limit = leaf_labels(layout, label_of), _clipping_limit(groups)
@@ -105,7 +126,8 @@ def import_optimizer(
         if label in labels
     }
     exact = layout.convert(weights)
-    params = jax.tree.map(lambda x: _as_param(x, param_dtype), exact)
+    cast = parameters.keys() | {name for group in groups for name in group.names}
+    params = _as_params(exact, layout, cast, param_dtype)
     fields = {field: layout.convert(x) for field, x in _matches.slots(groups, weights).items()}
     tx, state = _resume.resume(
         parts,
@@ -150,23 +172,6 @@ def import_batch_norm(model: Any) -> dict[str, BatchNormStats]:
     return stats
 
 
-def _frozen_names(
-    frozen: Collection[str] | None, known: set[str], groups: list[Group], weights: Mapping[str, Any]
-) -> set[str]:
-    if frozen is not None:
-        listed = [frozen] if isinstance(frozen, str) else list(frozen)
-        for name in listed:
-            check_name("frozen", name, weights)
-        return known | set(listed)
-    idle = [n for g in groups if g.buffer_names for n in g.names if n not in g.stepped]
-    if any(group.stepped for group in groups) and (unclear := [n for n in idle if n not in known]):
-        raise ValueError(
-            f"PyTorch has stepped other weights, but never {unclear}. List those that should stay "
-            "as they are in frozen=, or pass frozen=[] to train them all from now on."
-        )
-    return known
-
-
 def _labels(
     groups: list[Group], rates: list[Any], step: int, held: set[str]
 ) -> tuple[dict[str, str], dict[str, tuple[Group, Any, int]]]:
@@ -190,6 +195,16 @@ def _clipping_limit(groups: list[Group]) -> float | None:
             "Pass the optimizer itself, or set that value in every group."
         )
     return limit
+
+
+def _check_needs_no_order(groups: list[Group], learning_rate: Any) -> None:
+    saved = [group.options["lr"] for group in groups]
+    if isinstance(learning_rate, list | tuple) and len(saved) > 1 and list(learning_rate) != saved:
+        raise ValueError(
+            "A flattened optimizer state does not keep the order of its groups, so learning_rate "
+            "cannot list them. Pass one for all; or load the state with set_optimizer_state_dict, "
+            "and pass the optimizer itself."
+        )
 
 
 def _rates_and_step(groups: list[Group], learning_rate: Any, step: Any) -> tuple[list[Any], int]:
@@ -236,5 +251,10 @@ def _check_schedule(index: int, group: Group, rate: float, step: int) -> None:
         )
 
 
-def _as_param(weight: Any, dtype: DTypeLike | None) -> jax.Array:
-    return jnp.array(weight, dtype if jnp.issubdtype(weight.dtype, jnp.floating) else None)
+def _as_params(exact: Any, layout: Layout, cast: set[str], dtype: DTypeLike | None) -> Any:
+    def as_param(leaf: Any, sources: list[str]) -> jax.Array:
+        is_cast = cast.issuperset(sources) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return jnp.array(leaf, dtype if is_cast else None)
+
+    leaves = layout.structure.flatten_up_to(exact)
+    return layout.structure.unflatten(map(as_param, leaves, layout.sources))

@@ -271,6 +271,7 @@ MISTAKES = {
         "convert": lambda w: np.append(w["w"], w["b"]),
     },
     "is complex": {"model": MODEL | {"b": MODEL["b"] * 1j}},
+    "too narrow to train": {"model": MODEL | {"b": MODEL["b"].astype(jnp.float8_e4m3fn)}},
     "import_batch_norm reads those": {"convert": lambda w: w["bn.running_mean"]},
 }
 

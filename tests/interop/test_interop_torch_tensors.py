@@ -1,5 +1,6 @@
 """Importing from PyTorch's own objects. These tests need it installed."""
 
+import copy
 import io
 
 import jax.numpy as jnp
@@ -77,6 +78,8 @@ def test_a_saved_checkpoint_with_tied_weights(torch):
     checkpoint = torch.load(io.BytesIO(file.getvalue()))
     with pytest.raises(ValueError, match="If they are tied"):
         import_optimizer(*checkpoint)
+    with pytest.raises(ValueError, match=r"'1.weight' is tied to '0.weight'"):
+        import_optimizer(optimizer, model)
     imported = import_optimizer(*checkpoint, lambda w: {"0.weight": w["0.weight"]})
     assert_goes_on_alike(imported, model, optimizer, x)
 
@@ -171,13 +174,88 @@ def test_columns_of_one_storage_are_not_tied(torch):
     assert_goes_on_alike(import_optimizer(optimizer, model), model, optimizer, x)
 
 
-def test_a_step_hook_gives_a_warning(torch):
+def test_a_step_hook_is_refused_until_it_is_removed(torch):
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters())
-    optimizer.register_step_post_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="step hooks") as caught:
+    for register in (optimizer.register_step_post_hook, register_optimizer_step_pre_hook):
+        with register(lambda *_: None), pytest.raises(ValueError, match="step hooks"):
+            import_optimizer(optimizer, model)
         import_optimizer(optimizer, model)
-    assert caught[0].filename == __file__
+
+
+def test_a_compiled_step_is_the_optimizers_own(torch):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    assert isinstance(import_optimizer(optimizer, model)[2], jk.MomentumState)
+
+
+def test_one_prelu_used_twice_in_a_cloned_checkpoint(torch):
+    prelu, x = torch.nn.PReLU(), torch.randn(4, 3)
+    model = torch.nn.Sequential(prelu, torch.nn.Linear(3, 3), prelu)
+    optimizer = torch.optim.Adam(model.named_parameters(), lr=0.1)
+    train(model, optimizer, x)
+    checkpoint = optimizer.state_dict(), {k: x.clone() for k, x in model.state_dict().items()}
+    with pytest.raises(ValueError, match="If they are tied"):
+        import_optimizer(*checkpoint)
+    imported = import_optimizer(*checkpoint, lambda w: {k: w[k] for k in w if k != "2.weight"})
+    assert_goes_on_alike(imported, model, optimizer, x)
+
+
+def test_a_target_network_that_has_just_been_synchronised(torch):
+    model, x = torch.nn.Linear(3, 3), torch.randn(4, 3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+    train(model, optimizer, x)
+    model.target = copy.deepcopy(model)
+    assert_goes_on_alike(import_optimizer(optimizer, model), model, optimizer, x)
+
+
+def test_param_dtype_casts_parameters_and_no_buffers(torch):
+    model = torch.nn.Linear(3, 3)
+    model.register_buffer("inv_freq", 1e4 ** -torch.linspace(0, 1, 4))
+    optimizer = torch.optim.AdamW([model.weight])
+    params, _, _ = import_optimizer(optimizer, model, param_dtype=jnp.bfloat16)
+    assert (params["weight"].dtype, params["bias"].dtype) == (jnp.bfloat16, jnp.bfloat16)
+    assert_same_bits(params["inv_freq"], model.inv_freq.numpy())
+
+
+@pytest.mark.parametrize("is_trained_now", [False, True])
+def test_only_objects_show_why_a_count_is_behind(torch, is_trained_now):
+    model, x = torch.nn.Linear(3, 3), torch.randn(4, 3)
+    optimizer = torch.optim.AdamW(model.named_parameters(), lr=0.1)
+    for is_trained in (not is_trained_now, is_trained_now):
+        model.bias.requires_grad_(is_trained)
+        train(model, optimizer, x)
+    with pytest.raises(ValueError, match=r"\['bias'\] fewer times"):
+        import_optimizer(optimizer.state_dict(), model.state_dict())
+    assert_goes_on_alike(import_optimizer(optimizer, model), model, optimizer, x)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+def test_tensors_that_numpy_lacks(torch):
+    model, x = torch.nn.Linear(3, 3), torch.randn(4, 3)
+    model.base = torch.nn.Linear(3, 3).requires_grad_(False).to(torch.float8_e4m3fn)
+    optimizer = torch.optim.AdamW(model.named_parameters(), lr=0.1)
+    model.register_buffer("coo", torch.eye(3).to_sparse())
+    model.register_buffer("csr", torch.eye(3).to_sparse_csr())
+    train(model, optimizer, x)
+    params, _, _ = import_optimizer(optimizer, model)
+    assert params["base.weight"].dtype == jnp.float8_e4m3fn
+    assert params["base.weight"].tolist() == model.base.weight.tolist()
+    assert params["coo"].tolist() == params["csr"].tolist() == np.eye(3).tolist()
+
+    model.register_buffer("huge", torch.empty(2**20, 2**20, layout=torch.sparse_coo))
+    model.register_buffer("float4", torch.empty(2, dtype=torch.float4_e2m1fn_x2))
+    model.register_buffer("meta", torch.empty(2, device="meta"))
+    model.quantized = torch.ao.nn.quantized.dynamic.Linear(3, 3)
+    for source in (model, model.state_dict()):
+        params, _, _ = import_optimizer(optimizer, source, lambda w: w["weight"])
+        assert params.tolist() == model.weight.tolist()
+    for name in ("float4", "meta"):
+        with pytest.raises(TypeError, match=rf"model\['{name}'\] cannot be read"):
+            import_optimizer(optimizer, model, lambda w, name=name: (w["weight"], w[name]))
 
 
 def test_one_cycle_is_refused_only_if_it_cycles_the_momentum(torch):
