@@ -1,5 +1,7 @@
 """Stepping only the rows that a batch touches."""
 
+from collections.abc import Hashable
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,10 +14,12 @@ from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
 from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged
-from jaxopt_kernels._src.transforms.caught_up_rows import catching_up
+from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState, catching_up
+from jaxopt_kernels._src.transforms.padding import check_padding
 from jaxopt_kernels._src.transforms.state_layout import (
     check_supported,
     owners_of_state,
+    parts_of_type,
     split_like_params,
 )
 
@@ -32,9 +36,9 @@ def lazy_rows(
     This library's optimizers step the rows where they lie. For any other `tx`, the listed rows of
     the params and of the state are gathered into small dense blocks, `tx` runs on those and on the
     dense leaves, and the rows are written back. The blocks end in rows of zeros, so `tx` must work
-    by element, by row or by sums, as Adam, Adagrad and global-norm clipping do. One that takes
-    means, looks at a leaf's size, or sums after making zero rows nonzero gives wrong numbers. That
-    cannot be detected. The update of a table is a `RowSparse`. `skip_update` works for every `tx`.
+    by element, by row or by sums, as Adam, Adagrad and global-norm clipping do. The step raises for
+    one that takes means, looks at a table's length, or sums after making zero rows nonzero. The
+    update of a table is a `RowSparse`. `skip_update` works for every `tx`.
 
     Args:
         tx: Any optax transformation or, with `catch_up`, one of this library's optimizers.
@@ -59,6 +63,10 @@ def lazy_rows(
 class LazyRows(Wrapper):
     name = "lazy_rows"
 
+    def __init__(self, tx: optax.GradientTransformation) -> None:
+        super().__init__(tx)
+        self._checked: set[Hashable] = set()  # So that eager steps check the padding only once.
+
     def init(self, params: Params) -> State:
         state = self.inner.init(params)
         check_supported(state)
@@ -71,6 +79,12 @@ class LazyRows(Wrapper):
         if isinstance(optimizer := self.inner.update, Optimizer):
             lag = Lag([None] * len(jax.tree.leaves(params)), None)
             return optimizer.advance(grads, state, params, call, lag)[:2]
+        if parts_of_type(state, CatchUpState):
+            raise ValueError(
+                "lazy_rows cannot wrap a lazy_rows that catches up, which must see whole tables "
+                "and their ids. Wrap the other stages by themselves, as in optax.chain("
+                "jk.lazy_rows(optax.clip(1)), jk.lazy_rows(jk.adamw(...), catch_up=...))."
+            )
         tree, backend = ParamTree(params, allow_frozen=True), self.backend
         block_grads, blocks, ids = tree.grads(grads), list(tree.leaves), {}
         for i, grad in enumerate(block_grads):
@@ -80,6 +94,10 @@ class LazyRows(Wrapper):
                 blocks[i] = rows.take(blocks[i], ids[i], backend)
         pieces, layout = jax.tree.flatten(state)
         owners = owners_of_state(self.inner, state, tree, list(ids))
+        case = *tree.paths, *map(jnp.shape, tree.leaves), *ids, *call.extra
+        if ids and case not in self._checked:
+            check_padding(self.inner, tree, list(ids), call.extra)
+            self._checked.add(case)
         block_state = [
             piece if i is None else rows.take(jnp.asarray(piece), ids[i], backend)
             for piece, i in zip(pieces, owners, strict=True)

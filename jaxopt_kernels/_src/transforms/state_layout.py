@@ -15,10 +15,23 @@ _ACCUMULATES = (
     "it would apply only the rows of the last micro-batch. "
     "Add the micro-batches' RowSparse gradients instead, and take one step."
 )
+BY_LENGTH = (
+    "lazy_rows cannot wrap a transformation that depends on a table's length, as masks or labels "
+    "chosen by length do: it sees only a batch's rows. Choose them by path instead, and keep any "
+    "other such stage off the tables with optax.masked."
+)
 _REFUSED = {
     optax.MultiStepsState: f"optax.MultiSteps: {_ACCUMULATES}",
     optax.FactoredState: _FACTORED,
     optax.ScaleBySM3State: _FACTORED,
+}
+_REFUSED_ON_A_TABLE = {
+    optax.ApplyEvery: f"optax.apply_every on a table: {_ACCUMULATES}",
+    optax.contrib.ScheduleFreeState: (
+        "optax.contrib.schedule_free on a table: it averages the weights over all steps, and an "
+        "idle row's average would stand still. Use optax.partition to give the tables an "
+        "optimizer with a schedule."
+    ),
 }
 
 
@@ -76,22 +89,17 @@ def owners_of_state(
         return None if before.shape == after.shape else by_length[after.shape[:1]]
 
     if _shapes(grown).keys() != _shapes(expected).keys():
-        raise ValueError(
-            "lazy_rows cannot wrap a transformation whose masks or labels depend on a table's "
-            "length. Choose them by path instead."
-        )
-    before, after = (
-        [x for x in jax.tree.leaves(tree, _accumulates) if _accumulates(x)]
-        for tree in (expected, grown)
-    )
-    if _shapes(before) != _shapes(after):
-        raise ValueError(f"lazy_rows cannot wrap optax.apply_every on a table: {_ACCUMULATES}")
+        raise ValueError(BY_LENGTH)
+    for kind, reason in _REFUSED_ON_A_TABLE.items():
+        if _shapes(parts_of_type(expected, kind)) != _shapes(parts_of_type(grown, kind)):
+            raise ValueError(f"lazy_rows cannot wrap {reason}")
     keyed = zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(grown), strict=True)
     return [owner(path, before, after) for (path, before), after in keyed]
 
 
-def _accumulates(node: State) -> bool:
-    return isinstance(node, optax.ApplyEvery)
+def parts_of_type(state: State, kind: type) -> list[State]:
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
 
 
 def _shapes(tree: State) -> dict[str, tuple[int, ...]]:
