@@ -126,7 +126,8 @@ def _two_steps(
     blocks = tree(lengths, lambda shape: jax.ShapeDtypeStruct(shape, jnp.float32))
     weights = jax.tree.map(jnp.asarray, random_rows())
     state, block_state = tx.init(weights), jax.eval_shape(tx.init, blocks)
-    if jax.tree.structure(state) != jax.tree.structure(block_state):
+    layouts: list[Any] = [jax.tree.structure(x) for x in (state, block_state)]
+    if layouts[0] != layouts[1]:
         raise _DependsOnLength
     results = []
     for _ in range(2):  # The second shows what the first has left in the state.
@@ -151,7 +152,7 @@ def _resized(x: Any, like: Any) -> Any:
 
 def _run(programs: Sequence[Program], arguments: Sequence[_Value]) -> list[_Value]:
     """Runs the bare and the padded program. Of the third, only the text is compared."""
-    jaxprs = [getattr(program, "jaxpr", program) for program in programs]
+    jaxprs: list[Program] = [getattr(program, "jaxpr", program) for program in programs]
     texts = [[e for e in jaxpr.eqns if not _is_hint(e)] for jaxpr in jaxprs]
     outlines = [[(e.primitive, len(e.invars)) for e in text] for text in texts]
     if any(outline != outlines[0] for outline in outlines):
@@ -167,7 +168,7 @@ def _run(programs: Sequence[Program], arguments: Sequence[_Value]) -> list[_Valu
             return read(hints[atoms[0]], *atoms[1:]) if atoms[0] in hints else values[atoms[0]]
         bare, padded, whole = (x.val if isinstance(x, Literal) else np.nan for x in atoms)
         # Stochastic rounding hashes a leaf's shape, in unsigned integers.
-        is_hash = atoms[0].aval.dtype == np.uint32
+        is_hash = np.asarray(bare).dtype == np.uint32
         return _Value(bare, padded, not is_hash and (_differ(bare, padded) or _differ(bare, whole)))
 
     for equations in zip(*texts, strict=True):
