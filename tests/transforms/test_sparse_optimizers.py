@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from devices import make_mesh
 from hypothesis import given, settings
+from jax.sharding import NamedSharding
 from support import (
     OPTIMIZERS,
     assert_close,
@@ -321,6 +323,64 @@ def test_1000_small_steps_on_a_bfloat16_table(ours, theirs):
     ):
         assert_close(trained(tx, "bfloat16") - 1, expected - 1, 1e-4)
     assert np.abs(trained(bare, "bfloat16") - expected).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [optax.novograd(0.1), optax.apply_if_finite(optax.adam(0.1), 1)],
+    ids=["novograd", "apply_if_finite"],
+)
+def test_a_16_bit_table_under_a_transformation_that_branches(inner):
+    def trained(tx, dtype):
+        grad = jk.RowSparse([1], jnp.ones((1, 2), dtype), 3)
+        table, state = run(jk.lazy_rows(tx), jnp.ones((3, 2), dtype), [grad] * 2, jk.step)
+        return jk.master_params(state, table) if tx is not inner else np.float32(table)
+
+    expected = trained(inner, "float32")
+    assert_close(trained(jk.mixed_precision(inner), "bfloat16"), expected)
+    try:
+        bare = trained(inner, "bfloat16")
+    except (TypeError, ValueError) as error:
+        assert "mixed_precision" in str(error)
+    else:
+        assert_close(bare, expected, 2**-7)
+
+
+WRAPPERS = {
+    "mixed": jk.mixed_precision,
+    "skip": jk.skip_together,
+    "skip_mixed": lambda tx: jk.skip_together(jk.mixed_precision(tx)),
+    "mixed_skip_lazy": lambda tx: jk.mixed_precision(jk.skip_together(jk.lazy_rows(tx))),
+    "lazy_skip_mixed": lambda tx: jk.lazy_rows(jk.skip_together(jk.mixed_precision(tx))),
+}
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_jitted_init_splits_a_wrapper_s_state_as_the_params(wrap, kind):
+    mesh, specs = make_mesh(kind, i=2), {"rows": jax.P("i"), "columns": jax.P(None, "i")}
+    params = {
+        name: jax.device_put(np.ones((4, 4), dtype), NamedSharding(mesh, specs[name]))
+        for name, dtype in [("rows", jnp.bfloat16), ("columns", jnp.float32)]
+    }
+    tx = wrap(optax.chain(optax.scale_by_rss(0.1), optax.lion(1e-4)))
+    state = jax.jit(tx.init)(params)
+    assert_same_bits(state, tx.init(params))
+    arrays = [(path[-1].key, x) for path, x in jax.tree.leaves_with_path(state) if x.ndim]
+    assert len(arrays) >= 4
+    for name, x in arrays:
+        assert x.sharding.is_equivalent_to(params[name].sharding, 2)
+
+
+@pytest.mark.parametrize("wrap", [jk.mixed_precision, jk.skip_together])
+def test_a_wrapper_leaves_factored_state_as_it_is_split(wrap):
+    inner = optax.scale_by_factored_rms(min_dim_size_to_factor=2)
+    with jax.set_mesh(make_mesh("Explicit", i=2)):
+        param = jax.device_put(np.ones((4, 4)), jax.P("i"))
+        ours, theirs = jax.jit(wrap(inner).init)(param).inner_state, jax.jit(inner.init)(param)
+    assert [x.sharding.is_fully_replicated for x in ours] == [
+        x.sharding.is_fully_replicated for x in theirs
+    ]
 
 
 @pytest.mark.slow

@@ -70,9 +70,9 @@ class LazyRows(Wrapper):
     def init(self, params: Params) -> State:
         state = self.inner.init(params)
         check_supported(state)
-        return (
-            state if isinstance(self.inner.update, Optimizer) else split_like_params(state, params)
-        )
+        if isinstance(self.inner.update, Optimizer):
+            return state
+        return split_like_params(state, params, by_row=True)
 
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_params(grads, params)

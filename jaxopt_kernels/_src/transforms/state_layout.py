@@ -41,13 +41,19 @@ def check_supported(state: State) -> None:
             raise ValueError(f"lazy_rows cannot wrap {_REFUSED[type(node)]}")
 
 
-def split_like_params(state: State, params: Params) -> State:
-    """Under `jit`, optax's zeros would come out whole on one device."""
+def split_like_params(state: State, params: Params, *, by_row: bool = False) -> State:
+    """Under `jit`, optax's zeros would come out whole on one device.
+
+    An array is split if it has its parameter's shape or, with `by_row`, its length.
+    """
+    axes = slice(1 if by_row else None)
     traced = {path: x for path, x in jax.tree.leaves_with_path(params) if _is_traced_float(x)}
 
     def tied(path: Path, x: PyTree) -> PyTree:
         param = next((traced[path[k:]] for k in range(len(path) + 1) if path[k:] in traced), None)
-        if param is None or not _is_traced_float(x) or x.shape[:1] != param.shape[:1]:
+        if param is None or not _is_traced_float(x) or x.shape[axes] != param.shape[axes]:
+            return x
+        if jax.typeof(x).memory_space != jax.typeof(param).memory_space:
             return x
         return states.full(param, ArrayType(x.shape, x.dtype), x)
 
