@@ -15,6 +15,7 @@ from jaxopt_kernels._src.engine.rounding import Noise
 from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
 from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
+from jaxopt_kernels._src.transforms.state_layout import split_like_params
 
 
 class MixedPrecisionState(NamedTuple):
@@ -77,7 +78,8 @@ class MixedPrecision(Wrapper):
         # Not the masters themselves: a state that kept them could not be donated.
         wide = tree.structure.unflatten(widening.wide_param(param, None) for param in tree.leaves)
         masters = storage.initial_masters(tree, self.master_weights)
-        return MixedPrecisionState(jnp.zeros((), jnp.int32), masters, self.inner.init(wide))
+        inner_state = split_like_params(self.inner.init(wide), wide)
+        return MixedPrecisionState(jnp.zeros((), jnp.int32), masters, inner_state)
 
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_params(grads, params)

@@ -10,6 +10,7 @@ from jaxopt_kernels._src.base.arguments import flag
 from jaxopt_kernels._src.base.types import AxisName, Grads, Params, State
 from jaxopt_kernels._src.engine import members, norms, skipping
 from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
+from jaxopt_kernels._src.transforms.state_layout import split_like_params
 
 
 class SkipTogetherState(NamedTuple):
@@ -56,9 +57,8 @@ class SkipTogether(Wrapper):
         self.skip_nonfinite, self.axis_name = skip_nonfinite, axis_name
 
     def init(self, params: Params) -> SkipTogetherState:
-        return SkipTogetherState(
-            jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), self.inner.init(params)
-        )
+        inner_state = split_like_params(self.inner.init(params), params)
+        return SkipTogetherState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), inner_state)
 
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_state(state, SkipTogetherState)
