@@ -126,7 +126,7 @@ def test_another_library_s_16_bit_state_is_refused_in_the_step(backend):
 @each_road
 def test_lazy_rows_refuses_16_bits_for_another_library(step):
     table, grad = jnp.ones((4, 1), jnp.bfloat16), jk.RowSparse([0], [[1.0]], 4)
-    for inner in [optax.adam(1e-4), optax.sgd(1e-4)][: 2 if step is jk.step else 1]:
+    for inner in (optax.adam(1e-4), optax.sgd(1e-4)):
         for tx in (jk.lazy_rows(inner), optax.chain(jk.lazy_rows(inner))):
             with pytest.raises(TypeError, match=r"would be lost.*jk\.mixed_precision"):
                 step(tx, grad, tx.init(table), table)

@@ -209,3 +209,23 @@ def test_a_stage_that_takes_no_sparse_gradient_is_explained(around, fix):
     for grad in (gradient([1]), bag):
         with pytest.raises((TypeError, ValueError), match=f"(?s)^grads is a RowSparse.*{fix}"):
             jk.step(tx, grad, tx.init(START), START)
+
+
+@each_road
+@pytest.mark.parametrize(
+    "stage",
+    [optax.add_decayed_weights(0.1), optax.trace(0.9), optax.add_noise(0.1, 0.5, key=0)],
+    ids=["decay", "trace", "noise"],
+)
+def test_a_stage_before_catching_up_may_not_reach_idle_rows(stage, step):
+    params = {"head": START[0], "table": START}
+    grads = params | {"table": gradient([1])}
+    own = jk.lazy_rows(jk.adamw(0.1), catch_up={"head": False, "table": True})
+
+    def trace(first):
+        tx = optax.chain(jk.lazy_rows(first), jk.clip_by_global_norm(1.0), own)
+        jax.eval_shape(functools.partial(step, tx), grads, tx.init(params), params)
+
+    with pytest.raises(ValueError, match=r"idle rows would miss.*mask that stage off"):
+        trace(stage)
+    trace(optax.masked(stage, {"head": True, "table": False}))

@@ -110,12 +110,10 @@ class _Narrow:
     def of(
         cls, heard: list[Member], state: State, params: Params, updates: Updates, backend: str
     ) -> "_Narrow":
-        holders, final = members.master_holders(state), by_path(updates)
-        narrow = members.narrow_paths(params)
-        if not holders:
-            refusals.refuse_narrow_tables({path for path in narrow if is_sparse(final.get(path))})
+        if not (holders := members.master_holders(state)):
             return cls({}, set(), {}, 0, backend)
         masters = members.masters_in(state, params, f"If a stage reshapes them: {refusals.WRAP_IT}")
+        final = by_path(updates)
         owners = {path: x.rounding for x in heard for path in x.narrow_updates}
         changed = {
             path for x in heard for path, y in x.narrow_updates.items() if y is not final.get(path)
@@ -123,7 +121,7 @@ class _Narrow:
         changed |= masters.keys() - owners.keys()
         # A leaf that only other libraries' stages step is rounded as the members' leaves are.
         shared = next(iter(owners.values()), Rounding())
-        stored = narrow - (owners.keys() - changed)
+        stored = members.narrow_paths(params) - (owners.keys() - changed)
         counts = (x.steps if "steps" in x._fields else x.count for x in holders)
         roundings = {path: owners.get(path, shared) for path in stored}
         return cls(masters, changed, roundings, sum(counts) if stored else 0, backend)

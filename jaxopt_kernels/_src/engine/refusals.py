@@ -8,9 +8,9 @@ import jax
 from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.dtypes import is_16_bit
-from jaxopt_kernels._src.base.types import Grads, Path, State, Updates
+from jaxopt_kernels._src.base.types import Grads, State, Updates
 from jaxopt_kernels._src.engine.members import by_path, holds_masters
-from jaxopt_kernels._src.rows.row_sparse import CHANGED_AFTER_CATCHING_UP, is_final, is_sparse
+from jaxopt_kernels._src.rows.row_sparse import CHANGED_AFTER_CATCHING_UP, Mark, is_sparse, marks_of
 
 WRAP_IT = "Wrap the transformation in jk.mixed_precision, which runs it in float32."
 _MET_A_ROW_SPARSE = re.compile(r"key<fry>|<class '[\w.]+\.row_sparse\.|Custom node type mismatch")
@@ -26,14 +26,6 @@ def refuse_narrow_state(state: State) -> None:
             )
 
 
-def refuse_narrow_tables(paths: set[Path]) -> None:
-    for path in paths:
-        raise TypeError(
-            f"params{keystr(path)} has 16 bits, and lazy_rows steps it by another library's "
-            f"transformation, so small steps would be lost. {WRAP_IT}"
-        )
-
-
 def refuse_changed_catch_up(state: State, grads: Grads, updates: Updates) -> None:
     """Each table that catches up must get the very update that its `lazy_rows` returned."""
 
@@ -43,7 +35,7 @@ def refuse_changed_catch_up(state: State, grads: Grads, updates: Updates) -> Non
     for own in filter(catches_up, jax.tree.leaves(state, catches_up)):
         given, returned = by_path(grads), by_path(updates)
         for path in by_path(own.row_steps):
-            if is_sparse(given.get(path)) and not is_final(returned.get(path)):
+            if is_sparse(given.get(path)) and Mark.FINAL not in marks_of(returned.get(path)):
                 raise ValueError(f"At params{keystr(path)}: {CHANGED_AFTER_CATCHING_UP}")
 
 

@@ -14,7 +14,7 @@ from jaxopt_kernels._src.base.collectives import any_shard
 from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient, negative_zero
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import AxisName, PyTree, Skip, State
-from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_final, mapped, with_rows
+from jaxopt_kernels._src.rows.row_sparse import Mark, RowSparse, mapped, marks_of, with_rows
 
 SKIP_COUNTERS = ("skipped", "consecutive_skips")
 
@@ -43,7 +43,7 @@ def update_unless_skipped(skip: Skip, update: PyTree) -> PyTree:
     """One leaf's update, or -0.0 if the step is skipped."""
     if skip is None or has_no_gradient(update):
         return update
-    if is_final(update):
+    if Mark.FINAL in marks_of(update):
         return with_rows(update, update.ids, update_unless_skipped(skip, update.values))
     if isinstance(update, RowSparse):
         return mapped(update, lambda values: update_unless_skipped(skip, values))

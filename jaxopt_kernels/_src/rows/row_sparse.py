@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import enum
 import operator
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
@@ -23,6 +24,18 @@ CHANGED_AFTER_CATCHING_UP = (
     "it. Idle rows catch up without that stage, so it must come last. Scale or freeze a table by "
     "the optimizer's learning_rate or lr_scale, and mask other stages off it."
 )
+NARROW_TABLE = (
+    "lazy_rows steps a 16-bit table by another library's transformation, so small steps would be "
+    "lost. Wrap the transformation in jk.mixed_precision, which runs it in float32."
+)
+
+
+class Mark(enum.Flag):
+    """What the next stage must know of an update. One that is rebuilt from its leaves has none."""
+
+    FINAL = enum.auto()  # Its table catches up, so it may only be applied.
+    PARTIAL = enum.auto()  # The dense update would not be zero in the other rows.
+    UNROUNDED = enum.auto()  # It is for a 16-bit table, whose rounding nothing has allowed for.
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -49,7 +62,7 @@ class RowSparse:
     _given_ids: jax.Array | None = None
     # The terms that it was made from, and its leaves at that time.
     _origin: tuple[Terms, list[jax.Array]] | None = None
-    _is_final = False  # Whether it is the update of a table that catches up.
+    _marks = Mark(0)
 
     def __init__(self, ids: ArrayLike, values: ArrayLike, num_rows: int) -> None:
         if not isinstance(num_rows, int | np.integer) or not 0 <= num_rows <= _MAX_ROWS:
@@ -167,6 +180,8 @@ class RowSparse:
                 f"A table keeps its dtype when a RowSparse is added to it, and {other.dtype} "
                 f"cannot hold {self.dtype}. Cast the table first."
             )
+        if Mark.UNROUNDED in self._marks and other.dtype.itemsize < 4:
+            raise TypeError(NARROW_TABLE)
         return row_ops.add(other, terms_of(self))
 
     __radd__ = __add__
@@ -288,24 +303,24 @@ def mapped(sparse: RowSparse, linear: Callable[[jax.Array], jax.Array]) -> RowSp
     return sparse._mapped(linear)
 
 
+def marks_of(node: object) -> Mark:
+    return node._marks if isinstance(node, RowSparse) else Mark(0)
+
+
+def mark(node: object, marks: Mark) -> None:
+    if isinstance(node, RowSparse):
+        node._marks |= marks
+
+
 def with_rows(sparse: RowSparse, ids: jax.Array, values: jax.Array) -> RowSparse:
     """The same update, rounded or skipped."""
     new = RowSparse(ids, values, sparse.num_rows)
-    return as_final(new) if sparse._is_final else new
-
-
-def as_final(sparse: RowSparse) -> RowSparse:
-    """Marks an update that may only be applied. One that is rebuilt from its leaves is unmarked."""
-    sparse._is_final = True
-    return sparse
-
-
-def is_final(node: object) -> bool:
-    return isinstance(node, RowSparse) and node._is_final
+    mark(new, sparse._marks & ~Mark.UNROUNDED)
+    return new
 
 
 def refuse_final(tree: object) -> None:
-    if any(map(is_final, jax.tree.leaves(tree, is_sparse))):
+    if any(Mark.FINAL in marks_of(x) for x in jax.tree.leaves(tree, is_sparse)):
         raise ValueError(CHANGED_AFTER_CATCHING_UP)
 
 

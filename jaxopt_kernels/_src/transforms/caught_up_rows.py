@@ -20,7 +20,7 @@ from jaxopt_kernels._src.engine.optimizer import Lag, Optimizer
 from jaxopt_kernels._src.engine.options import NamedMask
 from jaxopt_kernels._src.engine.transformation import Call, Result, Stepper, Wrapper
 from jaxopt_kernels._src.engine.trees import ArrayType, ParamTree
-from jaxopt_kernels._src.rows.row_sparse import as_final, is_sparse
+from jaxopt_kernels._src.rows.row_sparse import Mark, is_sparse, mark, marks_of
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecision
 from jaxopt_kernels._src.transforms.skip_together import SkipTogether
 from jaxopt_kernels._src.transforms.stale_rows import are_known, refuse_stale
@@ -101,6 +101,7 @@ class CaughtUpRows(Stepper):
         self.require_state(state, CatchUpState)
         tree = ParamTree(params)
         lag = self.lag(state, tree, self._step_types(tree, params))
+        self._refuse_partial(tree, grads, params)
         result, inner, lag = self.optimizer.advance(grads, state.inner_state, params, call, lag)
         if lag.past is not None and are_known(grads, state, params):
             pairs = zip(tree.paths, tree.grads(grads), strict=True)
@@ -108,9 +109,11 @@ class CaughtUpRows(Stepper):
         if lag.past is None:
             steps = skipping.next_count(inner.consecutive_skips > 0, state.steps)
             return result, state._replace(steps=steps, inner_state=inner)
-        for update, marks in zip(jax.tree.leaves(result, is_sparse), lag.row_steps, strict=True):
-            if is_sparse(update) and marks is not None:
-                as_final(update)
+        for update, row_steps in zip(
+            jax.tree.leaves(result, is_sparse), lag.row_steps, strict=True
+        ):
+            if row_steps is not None:
+                mark(update, Mark.FINAL)
         return result, self.state_of(lag, tree, inner)
 
     def lag(self, state: CatchUpState, tree: ParamTree, types: list[ArrayType | None]) -> Lag:
@@ -141,6 +144,17 @@ class CaughtUpRows(Stepper):
         return CatchUpState(
             steps, tree.structure.unflatten(lag.row_steps), history, products, inner
         )
+
+    def _refuse_partial(self, tree: ParamTree, grads: Grads, params: Params) -> None:
+        given = jax.tree.leaves(grads, is_sparse)
+        for path, grad, marked in zip(tree.paths, given, self.mask.resolve(params), strict=False):
+            if marked and Mark.PARTIAL in marks_of(grad):
+                raise ValueError(
+                    f"params{keystr(path)} cannot catch up: a stage before it in the chain reads "
+                    "its weights, keeps state for its rows or adds noise, which idle rows would "
+                    "miss. Use the optimizer's own weight_decay and momentum, mask that stage off "
+                    "the table, or leave out catch_up."
+                )
 
     def _step_types(self, tree: ParamTree, params: Params) -> list[ArrayType | None]:
         """The type of each leaf's `row_steps`. Raises unless the marked leaves can catch up."""

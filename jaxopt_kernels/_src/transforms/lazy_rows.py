@@ -5,15 +5,26 @@ from collections.abc import Hashable
 import jax
 import jax.numpy as jnp
 import optax
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxopt_kernels._src.base.dtypes import compute_dtype
+from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit
 from jaxopt_kernels._src.base.types import Grads, Mask, Params, State
+from jaxopt_kernels._src.engine.members import master_holders
 from jaxopt_kernels._src.engine.optimizer import Lag, Optimizer
+from jaxopt_kernels._src.engine.refusals import refuse_narrow_state
 from jaxopt_kernels._src.engine.skipping import should_skip
 from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
 from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows import operations as rows
-from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged
+from jaxopt_kernels._src.rows.row_sparse import (
+    NARROW_TABLE,
+    Mark,
+    RowSparse,
+    is_sparse,
+    mark,
+    marks_of,
+    merged,
+)
 from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState, catching_up
 from jaxopt_kernels._src.transforms.padding import check_padding
 from jaxopt_kernels._src.transforms.state_layout import (
@@ -78,7 +89,11 @@ class LazyRows(Wrapper):
         self.require_params(grads, params)
         if isinstance(optimizer := self.inner.update, Optimizer):
             lag = Lag([None] * len(jax.tree.leaves(params)), None)
-            return optimizer.advance(grads, state, params, call, lag)[:2]
+            result, state, _ = optimizer.advance(grads, state, params, call, lag)
+            for update in jax.tree.leaves(result, is_sparse):
+                mark(update, Mark.PARTIAL)
+            return result, state
+        refuse_narrow_state(state)
         if parts_of_type(state, CatchUpState):
             raise ValueError(
                 "lazy_rows cannot wrap a lazy_rows that catches up, which must see whole tables "
@@ -87,11 +102,16 @@ class LazyRows(Wrapper):
             )
         tree, backend = ParamTree(params, allow_frozen=True), self.backend
         block_grads, blocks, ids = tree.grads(grads), list(tree.leaves), {}
+        marks = [marks_of(grad) & Mark.PARTIAL for grad in block_grads]
         for i, grad in enumerate(block_grads):
             if is_sparse(grad):
                 ids[i], values = merged(grad, backend)
                 block_grads[i] = values.astype(compute_dtype(blocks[i].dtype))
                 blocks[i] = rows.take(blocks[i], ids[i], backend)
+                if is_16_bit(blocks[i].dtype) and not master_holders(state):
+                    if call.apply:
+                        raise TypeError(NARROW_TABLE)
+                    marks[i] |= Mark.UNROUNDED
         pieces, layout = jax.tree.flatten(state)
         owners = owners_of_state(self.inner, state, tree, list(ids))
         case = *tree.paths, *map(jnp.shape, tree.leaves), *ids, *call.extra
@@ -123,4 +143,31 @@ class LazyRows(Wrapper):
                 if call.apply
                 else RowSparse(listed, results[i], len(table))
             )
+        if ids and not call.apply:
+            is_partial = self._reaches_idle_rows(arguments, call, list(ids), owners)
+            for i in ids:
+                mark(results[i], marks[i] | Mark.PARTIAL if is_partial else marks[i])
         return unflatten(results), jax.tree.unflatten(layout, pieces)
+
+    def _reaches_idle_rows(
+        self,
+        arguments: tuple[Grads, State, Params],
+        call: Call,
+        tables: list[int],
+        owners: list[int | None],
+    ) -> bool:
+        """Whether a table's update is made from a table's weights, its state or a PRNG key."""
+        grads, state, params = arguments
+
+        def updates(state: State, params: Params) -> list[jax.Array]:
+            leaves = jax.tree.leaves(self.inner.update(grads, state, params, **call.extra)[0])
+            return [leaves[i] for i in tables]
+
+        program = jax.make_jaxpr(updates)(state, params).jaxpr
+        _, used = dce_jaxpr(program, [True] * len(tables))
+        is_key = [
+            x.aval.dtype == jnp.uint32 or jnp.issubdtype(x.aval.dtype, jax.dtypes.prng_key)
+            for x in program.invars
+        ]
+        suspects = [k for k, owner in enumerate(owners) if owner is not None or is_key[k]]
+        return any(used[k] for k in [*suspects, *(len(owners) + i for i in tables)])
