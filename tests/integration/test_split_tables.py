@@ -120,6 +120,35 @@ def test_ragged_bags_and_the_gradient_of_their_weights(kind):
         assert_close(jax.jit(gradients)(*jax.device_put((params, ids, segments), P("i"))), expected)
 
 
+@pytest.mark.parametrize("ragged", [False, True], ids=["rectangular", "ragged"])
+@pytest.mark.parametrize("kind", ["shard_map", "Explicit", "Auto"])
+def test_an_id_outside_a_split_table_makes_only_its_bag_nan(kind, ragged):
+    mesh, manual = make_mesh("Auto" if kind == "Auto" else "Explicit", i=4), kind == "shard_map"
+
+    def pooled(table, ids):
+        segments = (np.indices(ids.shape)[0], len(ids)) if ragged else ()
+        return jk.embedding_bag(table, ids, *segments, axis_name="i" if manual else None)
+
+    ids, expected = IDS[0].copy(), np.array(jk.embedding_bag(TABLE, IDS[0]))
+    ids[5, 3], expected[5] = ROWS, np.nan
+    with jax.set_mesh(mesh):
+        pooled = sharded(pooled, mesh, P("i"), P("i")) if manual else jax.jit(pooled)
+        result = pooled(*jax.device_put((TABLE, ids), P("i")))
+    np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def test_a_bag_on_a_shard_of_a_table_must_say_how_it_is_split():
+    def pooled(spec, **options):
+        def pool(table, ids):
+            return jk.embedding_bag(table, ids, **options)
+
+        return sharded(pool, make_mesh(i=4), (spec, P()), spec)(TABLE, IDS[0])
+
+    with pytest.raises(ValueError, match=r"over \('i',\).*Pass axis_name.*axis_name=\(\)"):
+        pooled(P("i"))
+    assert_close(pooled(P(None, "i"), axis_name=()), jk.embedding_bag(TABLE, IDS[0]))
+
+
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("inner", [optax.adam(0.1), jk.adagrad(0.1, rowwise_mask=True)])
 def test_a_jitted_init_splits_the_state_as_the_table(kind, inner):

@@ -18,7 +18,7 @@ ROWS, WIDTH = 12, 5
 _rng = np.random.default_rng(0)
 TABLE = jnp.asarray(_rng.normal(size=(ROWS, WIDTH)), jnp.float32)
 IDS = np.array([[3, 0, 3, -1], [-1, -1, -1, -1], [10, 4, 0, 7]])
-SEGMENTS = np.array([[2, 0, 2, 0], [1, 1, 1, 1], [0, 3, 9, -1]])
+SEGMENTS = np.array([[2, 0, 2, 0], [1, 1, 1, 1], [0, 3, -9, -1]])
 WEIGHTS = jnp.asarray(_rng.normal(size=IDS.shape), jnp.float32)
 FORMS = {"rectangular": {}, "ragged": {"segment_ids": SEGMENTS, "num_segments": 4}}
 each_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
@@ -89,8 +89,12 @@ def test_any_ids_in_any_bags(width, pairs):
     (ids, segments), weights = np.array(pairs).T, np.linspace(-1, 1, 20, dtype=np.float32)
     pooled, stepped = ragged_program(width)(table, ids, segments, weights)
     matrix = np.asarray(by_matrix(np.eye(ROWS), ids, segments, 6, weights))
-    np.testing.assert_allclose(pooled, matrix @ table, atol=1e-5)
-    np.testing.assert_allclose(stepped, table - matrix.T @ matrix @ table, atol=1e-4)
+    spoiled = np.isin(np.arange(6), segments[(ids < -1) | (ids >= ROWS)])
+    expected = np.where(spoiled[:, None], np.nan, matrix @ table)
+    np.testing.assert_allclose(pooled, expected, atol=1e-5)
+    reached = np.isin(np.arange(ROWS), ids[np.isin(segments, np.flatnonzero(spoiled))])
+    expected = np.where(reached[:, None], np.nan, table - matrix.T @ matrix @ table)
+    np.testing.assert_allclose(stepped, expected, atol=1e-4)
     idle = ~matrix.any(0)
     assert_same_bits(np.asarray(stepped)[idle], table[idle])
 
@@ -142,7 +146,7 @@ def test_input_as_users_bring_it():
     expected = jk.embedding_bag(TABLE, jnp.array([[1, 2]]), weights=jnp.array([[2.0, 3.0]]))
     for ids in ([[1, 2]], np.array([[1, 2]], np.int64), np.uint8([[1, 2]])):
         assert_same_bits(jk.embedding_bag(np.float64(TABLE), ids, weights=[[2, 3]]), expected)
-    segments = np.array([0, 0, 2**32])
+    segments = np.array([0, 0, -(2**32)])
     assert_same_bits(
         jk.embedding_bag(TABLE.tolist(), [1, 2, 3], segments, 1, weights=[2, 3, 4]), expected
     )
@@ -159,6 +163,35 @@ def test_segment_ids_of_any_integer_dtype(dtype, count):
 def test_an_id_that_counts_from_one_is_refused():
     with pytest.raises(ValueError, match=f"holds {ROWS}, which is outside"):
         jk.embedding_bag(TABLE, [[1, ROWS]])
+
+
+@each_backend
+@pytest.mark.parametrize("segments", [None, [[0, 0], [1, 1], [2, 2]]], ids=FORMS)
+@pytest.mark.parametrize("combiner", ["sum", "mean"])
+def test_a_traced_id_outside_the_table_makes_its_bag_nan(backend, segments, combiner):
+    def pooled(table, ids):
+        return jk.embedding_bag(table, ids, segments, combiner=combiner, backend=backend)
+
+    table, jitted = TABLE[:4], jax.jit(pooled)
+    for outside in (9, 4, -2):
+        result = jitted(table, np.array([[0, 1], [2, outside], [3, -1]]))
+        assert np.isnan(result[1]).all()
+        assert_close(result[::2], by_matrix(table, [[0, 1], [3, -1]], combiner=combiner))
+
+
+@each_backend
+@each_road
+def test_a_bag_with_an_id_outside_the_table_has_its_step_skipped(backend, step):
+    tx = jk.lazy_rows(jk.momentum(0.1, skip_nonfinite=True, backend=backend))
+    train = jax.jit(lambda ids: step(tx, gradient(ids=ids), tx.init(TABLE), TABLE)[0])
+    assert (train(IDS) != TABLE).any()
+    assert_same_bits(train(np.where(IDS == 10, ROWS, IDS)), TABLE)
+
+
+@pytest.mark.parametrize("segments", [[0, 2], np.array([0, 2**32]), np.uint64([0, 2**63])])
+def test_a_known_segment_id_past_the_last_bag_is_refused(segments):
+    with pytest.raises(ValueError, match=f"holds {segments[1]}, but num_segments is 2.*larger"):
+        jax.jit(lambda ids: jk.embedding_bag(TABLE, ids, segments, 2))(np.array([1, 2]))
 
 
 @pytest.mark.slow
@@ -193,7 +226,7 @@ def one_bag(table, ids):
 LOSSES = {
     "vmap": lambda t: jax.vmap(one_bag, (None, 0))(t, IDS).sum(),
     "ragged vmap": lambda t: jnp.sin(
-        jax.vmap(lambda i, s: jk.embedding_bag(t, i, s, 3))(IDS, SEGMENTS)
+        jax.vmap(lambda i, s: jk.embedding_bag(t, i, s, 4))(IDS, SEGMENTS)
     ).sum(),
     "scan": lambda t: jax.lax.map(functools.partial(one_bag, t), IDS).sum(),
     "cond": lambda t: jax.lax.cond(t[0, 0] > 0, one_bag, lambda t, i: t[1].sum(), t, IDS),

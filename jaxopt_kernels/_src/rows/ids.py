@@ -10,7 +10,7 @@ from jax import lax
 
 def checked_ids(ids: Any, num_rows: int, *, end_is_padding: bool = True) -> jax.Array:
     """As int32. A traced id outside the table becomes `num_rows`, and a known one raises."""
-    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids))
+    traced = is_traced(ids)
     # Known ids are checked in NumPy, where 64 bits have not yet been cut to 32.
     ids = integers("ids", jnp.asarray(ids) if traced else np.asarray(ids))
     if traced:
@@ -22,6 +22,10 @@ def checked_ids(ids: Any, num_rows: int, *, end_is_padding: bool = True) -> jax.
             f"wrapped: use 0 to {num_rows - 1}, and -1 for padding."
         )
     return jnp.asarray(ids.astype(np.int32))
+
+
+def is_traced(ids: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(ids))
 
 
 def integers(name: str, array: Any) -> Any:

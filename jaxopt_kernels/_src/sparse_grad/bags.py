@@ -16,7 +16,7 @@ from jaxopt_kernels._src.base.sharding import replicated, sharded_like
 from jaxopt_kernels._src.base.types import Axes, AxisName
 from jaxopt_kernels._src.engine.trees import float_leaf
 from jaxopt_kernels._src.rows import operations as rows
-from jaxopt_kernels._src.rows.ids import checked_ids, integers, within
+from jaxopt_kernels._src.rows.ids import checked_ids, integers, is_traced, within
 from jaxopt_kernels._src.sparse_grad.pooling import Bags, pool
 
 
@@ -41,15 +41,18 @@ def embedding_bag(
     Args:
         table: An array whose axis 0 is the row.
         ids: Integers. Without `segment_ids`, their last axis is the bag. -1 is padding: it is not
-            counted and touches no row. Other ids outside the table raise if they are known, and are
-            padding if traced.
-        segment_ids: For bags of different lengths, each id's bag, in any order. An id whose bag is
-            not from 0 to `num_segments - 1` is padding.
+            counted and touches no row. Any other id outside the table raises if it is known, and
+            makes its bag NaN if it is traced, as with `jnp.take`.
+        segment_ids: For bags of different lengths, each id's bag, in any order. A negative one
+            marks padding. One from `num_segments` on raises if it is known, and marks padding if it
+            is traced, as in `jax.ops.segment_sum`.
         num_segments: The number of bags. It may be left out if `segment_ids` is not traced.
         weights: A factor for each id. It gets its gradient.
         combiner: "sum" or "mean". An empty bag gives zeros.
         axis_name: The `shard_map` axis over which the table is split by rows. Each shard passes its
-            own bags, with ids in the whole table. Only ids and pooled rows are exchanged.
+            own bags, with ids in the whole table. Only ids and pooled rows are exchanged. It is
+            required for a table that differs between shards: `()` says that each shard's ids are
+            rows of its own table, as when the table is split by columns.
         backend: "auto", "xla" or "native", as for the optimizers.
 
     Returns:
@@ -69,8 +72,16 @@ def embedding_bag(
     table = float_leaf("table", (), table if hasattr(table, "dtype") else jnp.asarray(table), order)
     if not table.ndim:
         raise ValueError(f"table must have rows on axis 0, but it is a scalar. {order}")
+    if axis_name is None and (varying := varying_axes(table)):
+        raise ValueError(
+            f"The table differs between the shards of a shard_map, over {varying}, and a bag would "
+            "miss the other shards' rows. Pass axis_name, with the axes that split it by rows. If "
+            "each shard's ids are rows of its own table, as when it is split by columns, pass "
+            "axis_name=()."
+        )
     axes = split_axes(axis_name, table)
     num_rows = len(table) * (lax.axis_size(axes) if axes else 1)
+    known, ids = not is_traced(ids), checked_ids(ids, num_rows, end_is_padding=False)
     bags, count = _checked_bags(table, num_rows, ids, segment_ids, num_segments, weights)
 
     pooled = (
@@ -85,19 +96,34 @@ def embedding_bag(
             counted.sum(-1) if segments is None else jax.ops.segment_sum(counted, segments, count)
         )
         pooled /= jnp.expand_dims(jnp.maximum(sizes, 1), range(sizes.ndim, pooled.ndim))
+    if not known:
+        # Added, not selected: the bag's other rows then get their gradient, as with `jnp.take`.
+        spoiled = _bags_with(ids == num_rows, bags, count)
+        marks = jnp.where(spoiled, jnp.nan, 0).astype(pooled.dtype)
+        pooled += jnp.expand_dims(marks, range(marks.ndim, pooled.ndim))
     return pooled.astype(table.dtype)
+
+
+def _bags_with(flags: jax.Array, bags: Bags, count: int | None) -> jax.Array:
+    """Whether each bag holds one of the flagged ids."""
+    segments = bags.segments
+    if segments is None or count is None:
+        return flags.any(-1)
+    flags = replicated(flags).ravel()
+    none = marked_varying(jnp.zeros(count, bool), varying_axes(flags, segments))
+    # A scatter is slow, and sound ids never need it.
+    return lax.cond(flags.any(), lambda: none.at[segments].max(flags, mode="drop"), lambda: none)
 
 
 def _checked_bags(
     table: jax.Array,
     num_rows: int,
-    given_ids: ArrayLike,
+    ids: jax.Array,
     segment_ids: ArrayLike | None,
     num_segments: int | None,
     weights: ArrayLike | None,
 ) -> tuple[Bags, int | None]:
     """Bags in which all padding is `num_rows` and has no weight, and the number of segments."""
-    ids = checked_ids(given_ids, num_rows, end_is_padding=False)
     for name, x in {"segment_ids": segment_ids, "weights": weights}.items():
         if x is not None and np.shape(x) != ids.shape:
             raise ValueError(
@@ -123,19 +149,24 @@ def _checked_bags(
 
 
 def _checked_segments(segment_ids: ArrayLike, count: int | None) -> tuple[jax.Array, int]:
-    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(segment_ids))
+    traced = is_traced(segment_ids)
     segments = integers("segment_ids", (jnp if traced else np).asarray(segment_ids))
-    if not traced:
-        segments = segments.astype(np.int64)  # An unsigned dtype has no -1.
-        count = int(segments.max(initial=-1)) + 1 if count is None else count
+    needed = 0 if traced or not segments.size else max(int(segments.max()) + 1, 0)
+    if count is None and not traced:
+        count = needed
     if not isinstance(count, int | np.integer) or count < 0:
         raise ValueError(
             f"num_segments must be the number of bags, as a Python integer; got {count!r}. With "
             "traced segment_ids it cannot be left out, and under jax.jit it must be static."
         )
     count = operator.index(count)
+    if needed > count:
+        raise ValueError(
+            f"segment_ids holds {needed - 1}, but num_segments is {count}, so that bag would be "
+            "lost. Pass a larger num_segments, or give padding the segment id -1."
+        )
     if not traced:  # While 64 bits have not yet been cut to 32.
-        segments = jnp.asarray(np.where(segments < count, np.maximum(segments, -1), -1), jnp.int32)
+        segments = jnp.asarray(np.maximum(segments.astype(np.int64), -1), jnp.int32)
     return within(segments, 0, count), count
 
 
