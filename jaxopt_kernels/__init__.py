@@ -19,7 +19,8 @@ from jaxopt_kernels._src.optimizers.momentum import MomentumState, momentum
 from jaxopt_kernels._src.optimizers.rmsprop import RMSPropState, rmsprop
 from jaxopt_kernels._src.rows.row_sparse import RowSparse
 from jaxopt_kernels._src.sparse_grad.bags import embedding_bag
-from jaxopt_kernels._src.sparse_grad.grad import sparse_value_and_grad, touched_rows
+from jaxopt_kernels._src.sparse_grad.grad import sparse_value_and_grad
+from jaxopt_kernels._src.sparse_grad.touched import touched_rows
 from jaxopt_kernels._src.transforms.catch_up import catch_up
 from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState
 from jaxopt_kernels._src.transforms.clipping import clip_by_global_norm, global_norm

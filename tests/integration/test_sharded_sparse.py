@@ -1,5 +1,6 @@
 """Sparse gradients with a split batch, and with a table that is split by rows."""
 
+import contextlib
 import functools
 
 import jax
@@ -132,6 +133,65 @@ def test_shard_map_sums_every_kind_of_look_up_over_the_shards():
         return jk.sparse_value_and_grad(loss, True)(*args)[1].to_dense(), jax.grad(loss)(*args)
 
     assert_close(*sharded(gradients, make_mesh(i=4), (P(), P("i")), P())(TABLE[:20], IDS // 200))
+
+
+def reads_in_control_flow(look_up, table, ids):
+    """Reads the rows `ids`, `ids + 1` and `ids + 2`, and row 3."""
+    frozen = jax.lax.stop_gradient(table)
+    scanned = jax.lax.map(lambda k: look_up(frozen, ids + k).sum(), jnp.arange(1, 3)).sum()
+    branch = jax.lax.cond(
+        ids.min() >= 0,
+        lambda: look_up(frozen, 0 * ids + 3).sum(),
+        lambda: look_up(table, ids).sum(),
+    )
+    return look_up(table, ids).sum(), scanned + branch
+
+
+def rows_in(ids):
+    return set(np.asarray(ids).tolist()) - {-1}
+
+
+READ = {int(row) + k for row in IDS.ravel() for k in range(3)} | {3}
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Explicit, not set"])
+def test_touched_rows_under_jit(kind):
+    mesh = make_mesh(kind.partition(",")[0], i=4)
+    split = NamedSharding(mesh, P("i"))
+
+    def look_up(table, ids):
+        return table[ids] if kind == "Auto" else table.at[ids].get(out_sharding=split)
+
+    def loss(table, ids):
+        return reads_in_control_flow(look_up, table, ids), jk.embedding_bag(table, ids)
+
+    def rows(table, ids):
+        tx, rows = (
+            jk.lazy_rows(jk.momentum(0.1), catch_up=True),
+            jk.touched_rows(loss, True)(table, ids),
+        )
+        return rows, jk.catch_up(tx, tx.init(table), table, rows)
+
+    with contextlib.nullcontext() if "not set" in kind else jax.set_mesh(mesh):
+        assert rows_in(jax.jit(rows)(*jax.device_put((TABLE, IDS), split))[0]) == READ
+
+
+def test_touched_rows_of_a_replicated_table_are_those_of_all_shards():
+    def loss(table, ids):
+        branch = jax.lax.cond(
+            ids[0, 0] < 0, lambda: table[5].sum() * ids[0, 0], lambda: table[ids].sum()
+        )
+        return reads_in_control_flow(index, table, ids), branch
+
+    rows = sharded(jk.touched_rows(loss, True), make_mesh(i=4), (P(), P("i")), P())
+    assert rows_in(rows(TABLE, IDS)) == READ
+
+
+def test_touched_rows_of_a_split_table_are_each_shard_s_own():
+    loss = functools.partial(reads_in_control_flow, look_up_in_shards)
+    rows = sharded(jk.touched_rows(loss, True), make_mesh(i=4), (P("i"), P()), P("i"))(TABLE, IDS)
+    shards = enumerate(np.asarray(rows).reshape(4, -1))
+    assert {row + k * ROWS // 4 for k, own in shards for row in rows_in(own)} == READ
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ def test_minus_one_as_the_padding_id(wrap, look_up):
         table, _ = jk.step(tx, gradient(TABLE, ids)[1], tx.init(TABLE), TABLE)
         assert np.flatnonzero((table != TABLE).any(1)).tolist() == touched
         listed = wrap(jk.touched_rows(loss, True, padding_id=-1))(TABLE, ids)
-        assert sorted(listed[listed >= 0].tolist()) == touched
+        assert sorted(listed.tolist()) == sorted((ids % 5).tolist())
 
 
 @pytest.mark.parametrize("inner", [optax.adam(0.1), jk.adamw(0.1, backend="xla")])
@@ -149,7 +149,7 @@ def test_look_ups_behind_other_transformations(look_up):
     assert_close(grad.to_dense(), jax.grad(loss)(TABLE))
 
 
-def test_touched_rows_are_those_of_the_gradient_and_cost_no_arithmetic():
+def test_touched_rows_are_those_that_are_read_and_cost_no_arithmetic():
     def loss(params, ids, *, shift):
         rows = jnp.sin(params["a"][ids]) + lax.stop_gradient(params["a"][4:])
         bags = jk.embedding_bag(params["b"], jnp.append(ids + shift, -1))
@@ -159,5 +159,5 @@ def test_touched_rows_are_those_of_the_gradient_and_cost_no_arithmetic():
     mask, padding = {"a": True, "b": True, "head": False}, {"a": 0, "b": None, "head": None}
     rows = jax.jit(jk.touched_rows(loss, mask, padding_id=padding))
     listed = jax.tree.map(lambda x: x.tolist(), rows(params, IDS, shift=1))
-    assert listed == {"a": [3, -1, 3], "b": [4, 1, 4, -1], "head": None}
+    assert listed == {"a": [3, 0, 3, 4, 1], "b": [4, 1, 4, -1], "head": None}
     assert "f32" not in rows.lower(params, IDS, shift=1).as_text()

@@ -12,9 +12,9 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.masks import check_mask, per_leaf, resolve_mask
-from jaxopt_kernels._src.base.types import Mask, Params, PyTree
+from jaxopt_kernels._src.base.types import Mask, Params
 from jaxopt_kernels._src.engine.trees import float_leaf
-from jaxopt_kernels._src.rows.row_sparse import from_untidy, is_sparse
+from jaxopt_kernels._src.rows.row_sparse import from_untidy
 from jaxopt_kernels._src.rows.terms import Terms
 from jaxopt_kernels._src.sparse_grad import many_tables, ordering
 from jaxopt_kernels._src.sparse_grad.accounts import Dense, Sum
@@ -57,74 +57,26 @@ def sparse_value_and_grad(
 
     @functools.wraps(fun)
     def value_and_grad(params: Params, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        keyed, structure = jax.tree.flatten_with_path(params)
-        _check_floats(params)
-        tables = _tables(params, sparse_mask, padding_id)
-        loss = functools.partial(_call_without_mutation, fun, args, kwargs)
-        dense, shapes = jax.make_jaxpr(
-            jax.value_and_grad(loss, has_aux=has_aux), return_shape=True
-        )(params)
-
-        leaves = [leaf for _, leaf in keyed]
-        names = {i: keystr(keyed[i][0]) for i in tables}
-        sparse = functools.partial(_sparse_results, dense, names, tables)
+        leaves, structure = jax.tree.flatten(params)
+        tables = marked_tables(params, sparse_mask, padding_id)
+        loss = functools.partial(call_without_mutation, fun, args, kwargs)
+        sparse, value = gradient_by_terms(loss, params, tables, has_aux)
         results, grads = _run_live_part(sparse, leaves, tables)
-        value = jax.tree.unflatten(jax.tree.structure(shapes[0]), results)
-        return value, jax.tree.unflatten(structure, grads)
+        return value.unflatten(results), jax.tree.unflatten(structure, grads)
 
     return value_and_grad
 
 
-def touched_rows(
-    fun: Callable[..., Any], sparse_mask: Mask, *, padding_id: Any = None
-) -> Callable[..., PyTree]:
-    """Finds the rows that `sparse_value_and_grad` would list, without computing the loss.
-
-    Pass its result to `catch_up`. A row that gets no gradient, because it is read only under
-    `stop_gradient` or only for an auxiliary result, is not among them.
-
-    Args:
-        fun: The loss. If it returns a pair, as with `has_aux`, the first is taken.
-        sparse_mask: As in `sparse_value_and_grad`.
-        padding_id: As in `sparse_value_and_grad`.
-
-    Returns:
-        A function of the arguments of `fun`. It returns a pytree like the params, with a vector of
-        ids at each table and None elsewhere. Ids may repeat, and -1 is padding.
-
-    >>> import jax.numpy as jnp, jaxopt_kernels as jk
-    >>> params = {"table": jnp.ones((1000, 2)), "head": jnp.ones(2)}
-    >>> loss = lambda params, ids: (params["table"][ids] @ params["head"]).sum()
-    >>> jk.touched_rows(loss, {"table": True, "head": False})(params, jnp.array([7, 3]))
-    {'head': None, 'table': Array([7, 3], dtype=int32)}
-    """
-
-    def loss(*args: Any, **kwargs: Any) -> Any:
-        result = fun(*args, **kwargs)
-        return result[0] if isinstance(result, tuple | list) else result
-
-    gradient = sparse_value_and_grad(loss, sparse_mask, padding_id=padding_id)
-
-    def ids_of(grad: PyTree) -> jax.Array | None:
-        return grad.ids if is_sparse(grad) else None
-
-    @functools.wraps(fun)
-    def rows(params: Params, *args: Any, **kwargs: Any) -> PyTree:
-        _check_floats(params)
-        leaves, structure = jax.tree.flatten(params)
-
-        def listed(*leaves: Any) -> PyTree:
-            _, grads = gradient(jax.tree.unflatten(structure, leaves), *args, **kwargs)
-            return jax.tree.map(ids_of, grads, is_leaf=is_sparse)
-
-        return _evaluate(*_live_part(listed, leaves), leaves)
-
-    return rows
-
-
-def _check_floats(params: Params) -> None:
-    for path, leaf in jax.tree.leaves_with_path(params):
-        float_leaf("params", path, leaf, _SPLIT_THE_MODEL)
+def gradient_by_terms(
+    loss: Callable[[Params], Any], params: Params, tables: dict[int, int | None], has_aux: bool
+) -> tuple[Callable[..., Any], Any]:
+    """`_sparse_results` as a function of the params' leaves, and the loss's result's structure."""
+    dense, shapes = jax.make_jaxpr(jax.value_and_grad(loss, has_aux=has_aux), return_shape=True)(
+        params
+    )
+    paths = [path for path, _ in jax.tree.leaves_with_path(params)]
+    names = {i: keystr(paths[i]) for i in tables}
+    return functools.partial(_sparse_results, dense, names, tables), jax.tree.structure(shapes[0])
 
 
 def _sparse_results(
@@ -160,25 +112,25 @@ def _sparse_results(
     return results, grads
 
 
-def _live_part(function: Callable[..., Any], args: list[Any]) -> tuple[Any, list[Any], Any]:
+def live_part(function: Callable[..., Any], args: list[Any]) -> tuple[Any, list[Any], Any]:
     """The function without its dead code, so that no dense gradient exists even eagerly."""
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     live, _ = dce_jaxpr(program.jaxpr, [True] * len(program.out_avals), instantiate=True)
     return live, program.consts, jax.tree.structure(shapes)
 
 
-def _evaluate(jaxpr: Any, consts: list[Any], structure: Any, args: list[Any]) -> Any:
+def evaluate(jaxpr: Any, consts: list[Any], structure: Any, args: list[Any]) -> Any:
     return structure.unflatten(map(jnp.asarray, jax.core.eval_jaxpr(jaxpr, consts, *args)))
 
 
 def _run_live_part(function: Callable[..., Any], args: list[Any], tables: Collection[int]) -> Any:
     """Calls `_sparse_results`, and orders each table's gradient after the look-ups in it."""
-    jaxpr, consts, structure = _live_part(function, args)
+    jaxpr, consts, structure = live_part(function, args)
     joint = None
     if many_tables.applies(jaxpr, [*consts, *args]):
         joint = many_tables.Evaluation(jaxpr, consts, args, tables)
     results, grads = (
-        structure.unflatten(joint.results()) if joint else _evaluate(jaxpr, consts, structure, args)
+        structure.unflatten(joint.results()) if joint else evaluate(jaxpr, consts, structure, args)
     )
     arrays = jax.tree.leaves((results, grads))
     _, places = structure.unflatten(range(len(arrays)))
@@ -196,8 +148,10 @@ def _run_live_part(function: Callable[..., Any], args: list[Any], tables: Collec
     return results, grads
 
 
-def _tables(params: Params, sparse_mask: Mask, padding_id: Any) -> dict[int, int | None]:
+def marked_tables(params: Params, sparse_mask: Mask, padding_id: Any) -> dict[int, int | None]:
     """The padding id of each marked leaf, by the leaf's index."""
+    for path, leaf in jax.tree.leaves_with_path(params):
+        float_leaf("params", path, leaf, _SPLIT_THE_MODEL)
     marks = resolve_mask("sparse_mask", sparse_mask, params, False)
     if not any(marks):
         raise ValueError("sparse_mask marks no leaf of params. Make it True at each table.")
@@ -231,7 +185,7 @@ def _tables(params: Params, sparse_mask: Mask, padding_id: Any) -> dict[int, int
     return tables
 
 
-def _call_without_mutation(fun: Callable[..., Any], args: Any, kwargs: Any, params: Params) -> Any:
+def call_without_mutation(fun: Callable[..., Any], args: Any, kwargs: Any, params: Params) -> Any:
     """Raises if `fun` changes a module in `params`: it is a copy, so the change would be lost."""
     modules = jax.tree.leaves(params, is_leaf=lambda node: type(node) not in (dict, list, tuple))
     before = dict(jax.tree.leaves_with_path(modules))

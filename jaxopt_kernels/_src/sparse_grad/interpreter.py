@@ -25,7 +25,7 @@ from jaxopt_kernels._src.sparse_grad.accounts import Account, Dense, Equation, S
 
 Program: TypeAlias = Any  # A jaxpr, closed or not.
 Outputs: TypeAlias = tuple[list[Any], list[Account]]
-_CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr")
+CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr")
 # JAX finds what it has compiled by the identity of a jaxpr, so each program is interpreted once.
 _TRACED: weakref.WeakKeyDictionary[Program, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
@@ -43,6 +43,31 @@ def bind(equation: Equation, args: Sequence[Any]) -> list[Any]:
     primitive = equation.primitive
     results = primitive.bind(*args, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
+
+
+def run_once(interpreter: Any, program: Program, *args: Any) -> Any:
+    """`interpreter.run`, which is traced once for a program and its arguments' types."""
+    leaves, structure = jax.tree.flatten(args)
+    key = interpreter, structure, tuple(map(jax.typeof, leaves))
+    known = _TRACED.setdefault(program, {})
+    if key not in known:
+        run = functools.partial(interpreter.run, program)
+        traced, shapes = jax.make_jaxpr(run, return_shape=True)(*args)
+        known[key] = traced, jax.tree.structure(shapes)
+    traced, results = known[key]
+    return results.unflatten(jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves))
+
+
+def carry_span(scan: Equation) -> tuple[int, int]:
+    """Where the carries start and stop among a scan's inputs."""
+    body = scan.params["jaxpr"]
+
+    def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(x.aval.shape == aval.shape for x, aval in zip(outer, inner, strict=True))
+
+    # The inputs are constants, carries and stacked arrays; the outputs, the last two.
+    stop = count_unstacked(scan.invars, body.in_avals)
+    return stop - count_unstacked(scan.outvars, body.out_avals), stop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,18 +98,6 @@ class Interpreter:
             ledger.update(zip(equation.outvars, entries, strict=True))
         return read(jaxpr.outvars)
 
-    def _run_once(self, program: Program, *args: Any) -> Outputs:
-        """`run`, which is traced once for a program and its arguments' types."""
-        leaves, structure = jax.tree.flatten(args)
-        key = self, structure, tuple(map(jax.typeof, leaves))
-        known = _TRACED.setdefault(program, {})
-        if key not in known:
-            run = functools.partial(self.run, program)
-            traced, shapes = jax.make_jaxpr(run, return_shape=True)(*args)
-            known[key] = traced, jax.tree.structure(shapes)
-        traced, results = known[key]
-        return results.unflatten(jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves))
-
     def _is_table(self, variable: Any, *, or_stack: bool = False) -> bool:
         shape = getattr(variable.aval, "shape", ())
         ends = (shape[depth:] for depth in range(len(shape) if or_stack else 1))
@@ -98,7 +111,7 @@ class Interpreter:
     def _equation(self, equation: Equation, args: list[Any], accounts: list[Account]) -> Outputs:
         name = equation.primitive.name
         # A call that only reads a table is opened too, so that each look-up can be seen.
-        if name in _CALLS and (
+        if name in CALLS and (
             self._gives_table(equation)
             or not self.wraps
             or any(map(self._is_table, equation.invars))
@@ -131,7 +144,7 @@ class Interpreter:
             held = {i: args[i] for i, x in enumerate(equation.invars) if not self._is_table(x)}
             held = lax.optimization_barrier(held)
             args = [held.get(i, arg) for i, arg in enumerate(args)]
-        results, entries = self._run_once(program, args, accounts)
+        results, entries = run_once(self, program, args, accounts)
         hidden = blame.defined_by_library(getattr(program, "jaxpr", program))
         line = blame.user_line(equation)
 
@@ -152,7 +165,7 @@ class Interpreter:
         programs, avals = equation.params["branches"], [x.aval for x in equation.outvars]
 
         def branch(program: Program) -> Outputs:
-            results, entries = self._run_once(program, args[1:], accounts[1:])
+            results, entries = run_once(self, program, args[1:], accounts[1:])
             pairs = zip(entries, equation.outvars, strict=True)
             return results, [entry if self._is_table(x) else Dense() for entry, x in pairs]
 
@@ -168,14 +181,8 @@ class Interpreter:
 
     def _scan(self, equation: Equation, args: list[Any], accounts: list[Account]) -> Outputs:
         body, dense = equation.params["jaxpr"], books.dense(equation)
-
-        def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-            return sum(x.aval.shape == aval.shape for x, aval in zip(outer, inner, strict=True))
-
-        # The inputs are constants, carries and stacked arrays; the outputs, the last two.
-        carry_count = count_unstacked(equation.outvars, body.out_avals)
-        stop = count_unstacked(equation.invars, body.in_avals)
-        start = stop - carry_count
+        start, stop = carry_span(equation)
+        carry_count = stop - start
         markers = [object() for _ in range(carry_count)]
         opening = [
             Sum(carries=(marker,)) if self._is_table(x) else Dense()

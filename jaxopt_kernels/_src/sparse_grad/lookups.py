@@ -1,4 +1,4 @@
-"""The rows that each of JAX's transposed look-ups writes.
+"""The rows that each of JAX's look-ups reads, and those that its transpose writes.
 
 The gradient of a gather is a scatter-add, that of a slice is a pad, and that of a dynamic slice is
 a dynamic update. Each function here returns None if the operation spans the whole of axis 0.
@@ -12,11 +12,41 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxopt_kernels._src.base.sharding import replicated
+from jaxopt_kernels._src.rows.ids import within
 from jaxopt_kernels._src.rows.terms import Terms, flattened
 
 # A look-up of part of a row costs the whole row. Beyond this factor and the table's own size, the
 # dense gradient is the better one.
 _MAX_WASTE = 16
+
+
+def gathered_ids(num_rows: int, indices: jax.Array, params: dict[str, Any]) -> jax.Array | None:
+    axes, height = params["dimension_numbers"].start_index_map, params["slice_sizes"][0]
+    if 0 not in axes:
+        return None
+    starts = replicated(indices)[..., axes.index(0)].ravel()
+    ids = window_ids(num_rows, starts, height)
+    if ids is None or params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        return ids
+    end = num_rows - height + 1
+    return jnp.where(jnp.repeat(within(starts, 0, end) < end, height), ids, -1)
+
+
+def window_ids(num_rows: int, starts: jax.Array, height: int) -> jax.Array | None:
+    """XLA moves a window into the table, even one that was promised to lie there."""
+    if height > 1 and starts.size * height >= num_rows:
+        return None
+    firsts = _clamped(starts.ravel(), num_rows - height)
+    return firsts if height == 1 else (firsts[:, None] + lax.iota(jnp.int32, height)[None]).ravel()
+
+
+def sliced_ids(num_rows: int, params: dict[str, Any]) -> jax.Array | None:
+    stride = params["strides"][0] if params["strides"] else 1
+    rows = range(params["start_indices"][0], params["limit_indices"][0], stride)
+    if len(rows) == num_rows:
+        return None
+    return rows.start + rows.step * lax.iota(jnp.int32, len(rows))
 
 
 def scattered_rows(
