@@ -99,7 +99,7 @@ def embedding_bag(
     if not known:
         # Added, not selected: the bag's other rows then get their gradient, as with `jnp.take`.
         spoiled = _bags_with(ids == num_rows, bags, count)
-        marks = jnp.where(spoiled, jnp.nan, 0).astype(pooled.dtype)
+        marks = jnp.where(spoiled, np.float32(np.nan), np.float32(0)).astype(pooled.dtype)
         pooled += jnp.expand_dims(marks, range(marks.ndim, pooled.ndim))
     return pooled.astype(table.dtype)
 
