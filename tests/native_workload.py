@@ -19,10 +19,13 @@ def _on_tables(flat):
     tables = [flat[: rows * width].reshape(rows, width) for rows, width in [(2000, 83), (3, 513)]]
     tables[1] = tables[1].astype(jnp.bfloat16)
     ids = (jnp.abs(flat[:6000]) * 700).astype(int).reshape(-1, 20) - 2
+    inside = jnp.where((ids >= 0) & (ids < 2000), ids, -1)
 
     def loss(tables):
-        bags = jk.embedding_bag(tables[0], ids, weights=flat[:6000].reshape(ids.shape))
-        ragged = jk.embedding_bag(tables[1], ids % 5, ids % 11, 9, backend="native")
+        bags = jk.embedding_bag(tables[0], inside, weights=flat[:6000].reshape(ids.shape))
+        ragged = jk.embedding_bag(
+            tables[1], jnp.where(ids % 5 < 3, ids % 5, -1), ids % 11, 9, backend="native"
+        )
         return (bags**2).sum() + (ragged**2).sum(dtype=bags.dtype)
 
     def joined(table):

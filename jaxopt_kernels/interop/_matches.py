@@ -10,13 +10,13 @@ import optax
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.base.types import Grads, LearningRate, Params, PyTree, State
-from jaxopt_kernels._src.engine.masters import master_params
 from jaxopt_kernels._src.optimizers.adagrad import adagrad
 from jaxopt_kernels._src.optimizers.adamw import adamw
 from jaxopt_kernels._src.optimizers.lamb import lamb
 from jaxopt_kernels._src.optimizers.momentum import momentum
 from jaxopt_kernels._src.optimizers.rmsprop import rmsprop
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
+from jaxopt_kernels._src.transforms.master_params import master_params
 from jaxopt_kernels.interop._groups import Group
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs

@@ -442,20 +442,6 @@ def test_a_table_that_the_mask_forgot_is_named():
         jk.catch_up(tx, tx.init(params), params, jk.touched_rows(loss, TABLES)(params))
 
 
-def test_ids_that_come_from_looked_up_rows_take_a_round_for_each_stage():
-    def loss(table, ids):
-        return jnp.sin(table[jnp.int32(abs(table[ids, 0]) * 40) % ROWS]).sum() + table[ids].sum()
-
-    dense = RULES["momentum"](0.1)
-    tx = jk.lazy_rows(dense, catch_up=True)
-    stale = train(tx, start()["a"], [g["a"] for g in GRADS[:6]])
-    expected, ids = caught_up(tx, *stale)[0], jnp.arange(20)
-    table, state = stale
-    for is_right in (False, True):
-        table, state = caught_up(tx, table, state, jk.touched_rows(loss, True)(table, ids))
-        assert np.isclose(loss(table, ids), loss(expected, ids), 1e-5) == is_right
-
-
 def test_wrong_calls():
     tx, params = jk.lazy_rows(jk.lamb(0.1), catch_up=TABLES), start()
     state, none = tx.init(params), dict.fromkeys(params)

@@ -160,7 +160,8 @@ def test_a_16_bit_table_with_masters_and_skipping(make, wrap):
 
 
 def test_lazy_rows_keeps_each_dtype_and_takes_numpy_state():
-    tx, table = jk.lazy_rows(optax.adam(0.1)), PARAMS["w"].astype(jnp.bfloat16)
+    tx = jk.lazy_rows(jk.mixed_precision(optax.adam(0.1)))
+    table = PARAMS["w"].astype(jnp.bfloat16)
     before = jax.tree.map(np.asarray, (table, tx.init(table)))
     after = jk.step(tx, gradient([1])["w"], *before[::-1])
     chex.assert_trees_all_equal_shapes_and_dtypes(after, before)
@@ -285,8 +286,9 @@ def test_an_optimizer_that_never_sees_the_flag_is_skipped_too():
     inner = jk.lamb(0.1)
     deaf = optax.GradientTransformation(inner.init, lambda g, s, p: inner.update(g, s, p))
     step = jax.jit(functools.partial(jk.step, jk.lazy_rows(deaf)))
-    before = PARAMS, inner.init(PARAMS)
-    assert_same_bits(step(gradient([1]), *before[::-1], skip_update=True), before)
+    state, one = inner.init(PARAMS), jnp.int32(1)
+    after = step(gradient([1]), state, PARAMS, skip_update=True)
+    assert_same_bits(after, (PARAMS, state._replace(skipped=one, consecutive_skips=one)))
 
 
 def test_apply_every_is_refused_on_a_table_and_works_beside_one():
@@ -322,7 +324,8 @@ def test_1000_small_steps_on_a_bfloat16_table(ours, theirs):
         jk.lazy_rows(jk.mixed_precision(theirs)),
     ):
         assert_close(trained(tx, "bfloat16") - 1, expected - 1, 1e-4)
-    assert np.abs(trained(bare, "bfloat16") - expected).max() > 0.1
+    with pytest.raises(TypeError, match="mixed_precision"):
+        trained(bare, "bfloat16")
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,8 @@ INNER = {
 each_inner = pytest.mark.parametrize("name", INNER)
 PRECISIONS = [
     {},
-    {"master_weights": False},
-    {"master_weights": False, "stochastic_rounding": True, "seed": 5},
+    {"master_weights": False, "stochastic_rounding": False},
+    {"master_weights": False, "seed": 5},
 ]
 
 
@@ -138,7 +138,7 @@ def test_without_the_finite_check_only_the_flag_skips():
     assert jk.step(tx, np.nan, tx.init(1.0), 1.0, skip_update=True)[0] == 1
     assert np.isnan(jk.step(tx, np.nan, tx.init(1.0), 1.0)[0])
     bare = optax.adamw(0.1)
-    assert np.isnan(jk.step(bare, np.nan, bare.init(1.0), 1.0, skip_update=True)[0])
+    assert jk.step(bare, np.nan, bare.init(1.0), 1.0, skip_update=True)[0] == 1
 
 
 def test_other_keywords_reach_the_inner_transformation():

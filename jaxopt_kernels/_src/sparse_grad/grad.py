@@ -11,6 +11,7 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import keystr
 
+from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.masks import check_mask, per_leaf, resolve_mask
 from jaxopt_kernels._src.base.types import Mask, Params
 from jaxopt_kernels._src.engine.trees import float_leaf
@@ -145,6 +146,7 @@ def _run_live_part(function: Callable[..., Any], args: list[Any], tables: Collec
             terms = dataclasses.replace(terms, values=values)
         in_place = joint.in_place(terms, own[i]) if joint and i not in late else terms
         grads[i] = from_untidy(terms, in_place)
+        origins.remember(args[i], origins.Kind.READ, jax.tree.leaves(grads[i])[-1])
     return results, grads
 
 

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import keystr
 
+from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.sharding import replicated
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
 from jaxopt_kernels._src.engine.transformation import Wrapper
 from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows.ids import checked_ids
+from jaxopt_kernels._src.sparse_grad import ordering
 from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState, CaughtUpRows, step_type
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecision, MixedPrecisionState
 from jaxopt_kernels._src.transforms.stale_rows import are_known, refuse_stale
@@ -189,6 +191,9 @@ def _listed(
             ids = replicated(checked_ids(ids, len(param))).ravel()
         except (TypeError, ValueError) as error:
             raise type(error)(f"In rows{keystr(path)}: {error}") from None
+        if read := origins.recall(param, origins.Kind.READ):
+            # An earlier micro-batch has read the table, which XLA would copy to keep it readable.
+            ids = ordering.after([ordering.never(*read.parts)], ids)
         if path in indices:
             listed[indices[path]] = jnp.where(ids < 0, len(param), ids)
         elif tables and path in tree.paths:

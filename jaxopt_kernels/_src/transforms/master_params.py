@@ -58,7 +58,7 @@ def master_params(state: State, params: Params) -> Params:
 def _stale(state: State, params: Params) -> dict[Path, jax.Array]:
     """Each table's stale rows, where they are traced. Known ones raise."""
     nodes = jax.tree.leaves(state, lambda x: isinstance(x, CatchUpState))
-    traced = {}
+    traced: dict[Path, jax.Array] = {}
     for own in (x for x in nodes if isinstance(x, CatchUpState)):
         for path, is_stale, _ in stale_rows(own, params):
             if isinstance(is_stale, jax.core.Tracer):

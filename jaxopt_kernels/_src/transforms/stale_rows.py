@@ -74,8 +74,8 @@ def refuse_stale(state: "CatchUpState", params: Params, read: dict[Path, jax.Arr
             )
         if path not in read or not is_stale.any():
             continue
-        stale = np.flatnonzero(is_stale)
-        if (stale := stale if read[path] is None else np.intersect1d(stale, read[path])).size:
+        stale, ids = np.flatnonzero(is_stale), read[path]
+        if (stale := stale if ids is None else np.intersect1d(stale, ids)).size:
             raise ValueError(
                 f"The gradient of params{keystr(path)} lists row {stale[0]}, which had not caught "
                 f"up, so the loss read stale weights. {_CALL_BEFORE_THE_LOSS}"
