@@ -1,6 +1,7 @@
 """Runs each recipe of docs/recipes.md by itself, and holds it to what optax computes in float32."""
 
 import functools
+import inspect
 import re
 import types
 from pathlib import Path
@@ -17,7 +18,6 @@ import jaxopt_kernels as jk
 PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text(encoding="utf-8")
 
 
-@functools.cache
 def recipe(title):
     """The names that the set-up and one section define."""
     set_up, *sections = PAGE.split("\n## ")
@@ -27,6 +27,23 @@ def recipe(title):
         "\n".join(re.findall(r"^```python\n(.*?)^```", set_up + section, re.S | re.M)), vars(module)
     )
     return module
+
+
+TITLES = re.findall(r"^## (.*)\n(?:(?!^## )[\s\S])*?^```python", PAGE, re.M)
+
+
+@pytest.mark.parametrize("title", TITLES)
+def test_the_step_is_jitted_and_donates_its_params_and_state(title):
+    r = recipe(title)
+    names = inspect.signature(r.train_step).parameters.keys() - {"tx"}
+    given = {name: (r.x, r.y) if name == "batch" else getattr(r, name) for name in names}
+    replaced = [given[name] for name in names - {"x", "y", "batch", "scaler"}]
+    arrays = [x for x in jax.tree.leaves(replaced) if isinstance(x, jax.Array) and x.ndim > 1]
+    r.train_step(
+        *(given[name] for name in inspect.signature(r.train_step).parameters if name != "tx")
+    )
+    assert arrays and all(x.is_deleted() for x in arrays)
+    assert not r.x.is_deleted()
 
 
 def with_optax(tx, loss, start, steps):
@@ -61,8 +78,9 @@ def test_flax_train_state():
     def loss(params):
         return r.error(r.model.apply({"params": params}, r.x), r.y)
 
-    expected, _ = with_optax(optax.lamb(0.01), loss, r.params, 3)
-    assert_moved_alike(state.params, state.opt_state, expected, r.params)
+    start = r.model.init(jax.random.key(0), r.x)["params"]
+    expected, _ = with_optax(optax.lamb(0.01), loss, start, 3)
+    assert_moved_alike(state.params, state.opt_state, expected, start)
     assert (state.step, state.opt_state.count) == (4, 3)
 
 
@@ -84,7 +102,7 @@ def test_flax_nnx():
 
 def test_equinox():
     r = recipe("Equinox")
-    model, state = r.train_step(r.model, r.state, r.x, r.y)
+    model, state = r.train_step((r.x, r.y), r.model, r.state)
 
     fresh = eqx.nn.MLP(4, 1, width_size=8, depth=1, dtype=jnp.bfloat16, key=jax.random.key(0))
     start, rest = eqx.partition(fresh, eqx.is_array)
@@ -101,7 +119,7 @@ def test_loss_scaling_backs_off_and_then_saves_gradients_that_would_underflow():
     start = r.init(jnp.float16)
 
     def three_steps(x, y):
-        carry = start, r.tx.init(start), r.DynamicScale()
+        carry = r.init(jnp.float16), r.tx.init(start), r.DynamicScale()
         for _ in range(20):
             if carry[1].count < 3:
                 carry = r.train_step(*carry, x, y)
@@ -148,6 +166,22 @@ def test_a_plateau_reduces_the_rate_as_optax_does_in_float32():
     assert_moved_alike(params, state, expected, start)
 
 
+def test_schedule_free_evaluates_as_in_float32():
+    r = recipe("Schedule-free")
+    start, tx = r.init(jnp.bfloat16), optax.contrib.schedule_free(optax.adamw(1e-4, b1=0), 1e-4)
+    weights, state = with_optax(tx, lambda p: r.loss(p, r.x, r.y), start, 20)
+    expected = optax.contrib.schedule_free_eval_params(state, weights)
+    assert_close(minus(r.for_evaluation, start), minus(expected, start), 1e-3)
+
+
+def test_a_frozen_leaf_has_no_master_and_no_state():
+    r = recipe("Freezing")
+    start = r.init(jnp.bfloat16)
+    assert_same_bits(r.params["base"], start)
+    assert_close(abs(jk.master_params(r.state, r.params)["adapter"]["w"] - 0.5), [[1e-4]] * 4, 2e-3)
+    assert [x.shape for x in jax.tree.leaves(r.state) if x.ndim] == [(4, 1)] * 2
+
+
 def test_seeded_masters_keep_the_digits_of_the_checkpoint():
     r = recipe("Masters from")
     assert r.params["w"][0, 0] == 0.5
@@ -170,6 +204,13 @@ def test_the_average_is_that_of_float32_weights():
         weights, state = jax.jit(jk.step, static_argnums=0)(tx, grads, state, weights)
         expected = {"w": 0.99 * expected["w"] + 0.01 * weights["w"]}
     assert_close(minus(r.average, start), minus(expected, start), 1e-3)
+
+
+def test_kept_weights_survive_a_donated_step():
+    r = recipe("Masters from")
+    best = jk.master_params(r.state, r.params)
+    r.train_step(r.params, r.state, r.x, r.y)
+    assert_same_bits(best, r.checkpoint)
 
 
 def test_the_logged_norm_is_that_of_a_step_which_moves_no_parameter():

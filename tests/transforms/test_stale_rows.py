@@ -1,6 +1,8 @@
 """Catching up gives the dense result, or fails loudly."""
 
 import functools
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ import optax
 import pytest
 from devices import sharded
 from jax.sharding import PartitionSpec as P
-from support import assert_close, assert_same_bits, each_backend, each_road, minus
+from support import assert_close, assert_same_bits, each_backend, each_road, minus, needs_native
 
 import jaxopt_kernels as jk
 
@@ -229,3 +231,27 @@ def test_a_stage_before_catching_up_may_not_reach_idle_rows(stage, step):
     with pytest.raises(ValueError, match=r"idle rows would miss.*mask that stage off"):
         trace(stage)
     trace(optax.masked(stage, {"head": True, "table": False}))
+
+
+@pytest.mark.stock_xla
+@needs_native
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_manual_s_micro_batches_cost_the_batch(dtype):
+    page = (Path(__file__).parents[2] / "docs/sparse.md").read_text(encoding="utf-8")
+    snippets, names = re.findall(r"^```python\n(.*?)^```", page, re.S | re.M), {}
+    exec(snippets[0] + next(x for x in snippets if "accumulating_step" in x), names)
+    params = {"table": jax.ShapeDtypeStruct((10**6, 64), dtype), "head": jnp.ones(64)}
+    batches = [(np.arange(2048), np.ones(2048))] * 4
+    step = names["accumulating_step"].lower(
+        params, jax.eval_shape(names["tx"].init, params), batches
+    )
+    assert step.compile().memory_analysis().temp_size_in_bytes < 5e6
+
+
+def test_a_traced_eps_is_refused():
+    def step(eps):
+        tx = jk.lazy_rows(jk.adamw(0.1, eps=eps), catch_up=True)
+        return jk.step(tx, gradient([1]), tx.init(START), START)
+
+    with pytest.raises(ValueError, match=r"eps is traced.*static_args"):
+        jax.eval_shape(step, 1e-8)
