@@ -22,7 +22,7 @@ optax_lamb = functools.partial(optax.lamb, RATE, weight_decay=0.01)
 our_lamb = functools.partial(jk.lamb, RATE, weight_decay=0.01, backend=AUTO)
 _optax_sgd, _our_momentum = (functools.partial(f, RATE, 0.9) for f in (optax.sgd, jk.momentum))
 _PARAMS, _GRADS = 0, 1
-_SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16, "stochastic_rounding": True}
+_SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 
 # The README's optimizer, the same as a chain, and optax's, which is spared the finite check.
 _SCHEDULE = optax.cosine_decay_schedule(RATE, 1000)

@@ -17,8 +17,8 @@ import jaxopt_kernels as jk
 _NARROW = {"master_weights": False, "state_dtype": jnp.bfloat16}
 SETTINGS: dict[str, tuple[Any, dict[str, Any]]] = {
     "float32": (jnp.float32, {}),
-    "stochastic": (jnp.bfloat16, _NARROW | {"stochastic_rounding": True}),
-    "to nearest": (jnp.bfloat16, _NARROW),
+    "stochastic": (jnp.bfloat16, _NARROW),
+    "to nearest": (jnp.bfloat16, _NARROW | {"stochastic_rounding": False}),
 }
 
 

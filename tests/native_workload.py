@@ -51,12 +51,15 @@ def _everything(flat):
     grads = [x[::-1] for x in leaves]
     options = {"weight_decay": 0.1, "skip_nonfinite": True, "backend": "native"}
     centered = jk.rmsprop(0.1, centered=True, momentum=0.9, **options)
-    six_bytes = {"master_weights": False, "state_dtype": jnp.bfloat16, "stochastic_rounding": True}
+    six_bytes = {"master_weights": False, "state_dtype": jnp.bfloat16}
     clipped = jk.lamb(0.1, max_grad_norm=1.0, lr_scale=0.5, **options, **six_bytes)
     for tx in (jk.momentum(0.1, **options), centered, jk.lamb(0.1, **options), clipped):
         results.append(jk.step(tx, grads, tx.init(leaves), leaves))
     for tx in (jk.adagrad(0.1, **options), jk.adamw(0.1, **options)):
         results.append(jk.step(tx, grads[-3:], tx.init(leaves[-3:]), leaves[-3:]))
+    stacks = [flat[: 3 * n].reshape(3, n) for n in (0, 5, 65537)]
+    tx = jk.lamb(0.1, lr_scale=np.array([0.5, 0, 2]), **options)
+    results.append(jk.step(tx, stacks, tx.init(stacks), stacks))
     results.append(jk.global_norm([flat * 1e30, *leaves], backend="native"))
 
     def normalize(x):

@@ -19,7 +19,7 @@ Setup: TypeAlias = Callable[[str], tuple[Callable[[PyTree, PyTree], PyTree], PyT
 Factory: TypeAlias = Callable[..., optax.GradientTransformation]
 
 _STEPS, _TIMED_STEPS, _RATE = 3, 7, 0.05
-_SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16, "stochastic_rounding": True}
+_SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 
 
 class Case(NamedTuple):

@@ -79,7 +79,7 @@ def bags(x, y, ids):
     return jk.step(tx, jk.sparse_value_and_grad(loss, True)(x)[1], state, x)
 
 
-STOCHASTIC = {"stochastic_rounding": True, "state_dtype": jnp.bfloat16, "master_weights": False}
+STOCHASTIC = {"state_dtype": jnp.bfloat16, "master_weights": False}
 CASES = {
     "momentum": Case(optimizer(jk.momentum, nesterov=True), (jk.momentum,), has_kernel=False),
     "fused momentum": Case(optimizer(jk.momentum, fused=True)),

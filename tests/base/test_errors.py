@@ -234,7 +234,7 @@ def test_a_bad_limit_or_scale(factory, bad):
         ({"layer": {"w": 1}}, r"params\['layer'\]\['b'\] has no value in lr_scale.*jax.tree.map"),
         ({"layer": {"w": 1, "b": None}}, r"params\['layer'\]\['b'\] has no value in lr_scale"),
         ({"layer": 1, "head": 2}, r"lr_scale\['head'\] has no leaf in params"),
-        ({"layer": np.ones(2)}, r"lr_scale\['layer'\] must be a scalar"),
+        ({"layer": np.ones(2)}, r"lr_scale has 2 numbers for params\['layer'\]\['b'\]"),
         (lambda params: None, r"has no value in lr_scale"),
         (lambda count: 1 - count, "A schedule belongs in learning_rate"),
         ({"layer": True}, r"lr_scale\['layer'\] must be a number"),

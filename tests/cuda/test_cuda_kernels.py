@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(
     not (HAS_NATIVE and BUILD.is_cuda), reason="needs a GPU, or `make test-cuda`"
 )
 needs_emulator = pytest.mark.skipif(not IS_EMULATED, reason="needs the emulator")
-SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16, "stochastic_rounding": True}
+SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 
 
 def setting(name):

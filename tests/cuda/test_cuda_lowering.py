@@ -15,7 +15,7 @@ from jaxopt_kernels._src.backend import library
 
 pytestmark = [needs_native, pytest.mark.skipif(IS_EMULATED, reason="`make test` has these")]
 GUARDED = {"weight_decay": 0.01, "max_grad_norm": 1.0, "skip_nonfinite": True}
-SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16, "stochastic_rounding": True}
+SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 TABLES = [jax.ShapeDtypeStruct((100_000 + i, 64), "float32") for i in range(26)]
 
 

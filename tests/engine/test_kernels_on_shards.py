@@ -18,7 +18,7 @@ import jaxopt_kernels as jk
 
 pytestmark = needs_native
 each_kind = pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16, "stochastic_rounding": True}
+SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 SPECS = [P("a", "b"), P(None, "b", "a"), P(("b", "a")), P(None, None, "a"), P()]
 ARRAYS = list(np.float32(np.random.default_rng(0).normal(size=(len(SPECS), 4, 6, 10))))
 

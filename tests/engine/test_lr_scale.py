@@ -37,7 +37,7 @@ def test_a_leaf_steps_as_if_its_rate_were_scaled(make, step):
 @pytest.mark.parametrize("factory", [jk.momentum, jk.lamb])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"master_weights": False, "state_dtype": "bfloat16", "stochastic_rounding": True}],
+    [{}, {"master_weights": False, "state_dtype": "bfloat16"}],
 )
 def test_at_zero_a_leaf_keeps_its_bits_and_its_state_advances(factory, backend, step, options):
     start = [jnp.array([-0.0, 1, 2], dtype) for dtype in ("float32", "bfloat16")]

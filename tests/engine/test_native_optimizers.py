@@ -25,7 +25,7 @@ pytestmark = needs_native
 each_half = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 SOME = [i % 3 > 0 for i in range(len(SIZES))]
 DECAY = {"weight_decay": 0.1, "weight_decay_mask": SOME}
-SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16, "stochastic_rounding": True}
+SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 RULES = {
     "momentum": functools.partial(jk.momentum, batch_size=3, dampening=0.25, **DECAY),
     "nesterov": functools.partial(jk.momentum, nesterov=True, lr_in_momentum=False),
@@ -98,7 +98,9 @@ def test_masters_round_to_nearest_even_at_every_boundary(dtype):
 def test_16_bit_steps_have_xla_s_bits_where_the_arithmetic_is_exact(dtype, master_weights):
     rng = np.random.default_rng(0)
     start, grads = ([jnp.asarray(rng.normal(size=n), dtype) for n in SIZES] for _ in range(2))
-    make = functools.partial(jk.momentum, 0.25, 0.5, master_weights=master_weights)
+    make = functools.partial(
+        jk.momentum, 0.25, 0.5, master_weights=master_weights, stochastic_rounding=False
+    )
     native = run(make(backend="native"), start, [grads] * 2, jk.step)
     tx = make(backend="xla")
     params, state = start, tx.init(start)
@@ -201,7 +203,7 @@ def test_stochastic_rounding_has_xla_s_bits_where_the_arithmetic_is_exact(dtype,
     rng = np.random.default_rng(0)
     start = [jnp.asarray(rng.normal(size=n), dtype) for n in (17, 513, 65537)]
     grads = [(x[::-1] * 2.0**-12).astype(grad_dtype or dtype) for x in start]
-    make = functools.partial(jk.momentum, 0.25, 0.5, seed=3, **SIX_BYTES | {"state_dtype": dtype})
+    make = functools.partial(jk.momentum, 0.25, 0.5, seed=3, **SIX_BYTES)
     expected = run(make(backend="xla"), start, [grads, start], jk.step)
     for step in (jk.step, update_and_apply):
         assert_same_bits(run(make(backend="native"), start, [grads, start], step), expected)
@@ -227,11 +229,13 @@ def test_six_byte_steps_round_as_xla_s_do(rule):
 
 @pytest.mark.parametrize(
     ("dtype", "state_dtype", "tolerance"),
-    [("float32", "float16", 2**-10), ("float32", "float64", 5e-6), ("float64", "float32", 2e-7)],
+    [("float32", "bfloat16", 2**-7), ("float32", "float64", 5e-6), ("float64", "float32", 2e-7)],
 )
 def test_state_in_any_dtype_agrees_with_xla(x64, dtype, state_dtype, tolerance):
     start, grads = np.random.default_rng(0).normal(size=(2, 70_001)).astype(dtype)
-    make = functools.partial(jk.lamb, 0.1, weight_decay=0.1, state_dtype=state_dtype)
+    make = functools.partial(
+        jk.lamb, 0.1, weight_decay=0.1, state_dtype=state_dtype, stochastic_rounding=False
+    )
     expected, expected_state = run(make(backend="xla"), start, [grads])
     for step in (jk.step, update_and_apply):
         params, state = run(make(backend="native"), start, [grads], step)

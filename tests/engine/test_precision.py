@@ -30,7 +30,7 @@ def cast(tree, dtype):
 @each_road
 @pytest.mark.parametrize(("master_weights", "expected"), [(True, 0.9375), (False, 1)])
 def test_small_steps_add_up_in_the_master(step, master_weights, expected):
-    tx = jk.momentum(1, 0, master_weights=master_weights)
+    tx = jk.momentum(1, 0, master_weights=master_weights, stochastic_rounding=False)
     assert run(tx, jnp.bfloat16(1), [jnp.bfloat16(2**-10)] * 64, step)[0] == expected
 
 
@@ -73,8 +73,9 @@ def test_the_update_is_the_difference_of_casts(dtype):
 
 
 @each_optimizer
-def test_without_masters_updates_have_the_params_dtype(make):
-    tx, params = make(0.1, master_weights=False), random_tree(0, jnp.bfloat16)
+def test_rounded_to_nearest_without_masters_updates_have_the_params_dtype(make):
+    tx = make(0.1, master_weights=False, stochastic_rounding=False)
+    params = random_tree(0, jnp.bfloat16)
     updates, state = tx.update(random_tree(1), tx.init(params), params)
     assert state.master is None
     assert {x.dtype for x in jax.tree.leaves(state)} == {np.dtype("float32"), np.dtype("int32")}

@@ -7,10 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import support
 from support import (
     assert_close,
     assert_same_bits,
     each_backend,
+    each_road,
+    lowered,
     minus,
     random_tree,
     run,
@@ -22,7 +25,7 @@ import jaxopt_kernels as jk
 pytestmark = pytest.mark.stock_xla
 
 N = 2**16
-STOCHASTIC = {"master_weights": False, "stochastic_rounding": True}
+STOCHASTIC = {"master_weights": False}
 SMALL = {**STOCHASTIC, "state_dtype": jnp.bfloat16}
 CENTERED = functools.partial(jk.rmsprop, centered=True, momentum=0.9)
 each_factory = pytest.mark.parametrize("make", [jk.momentum, CENTERED, jk.adamw, jk.lamb])
@@ -107,7 +110,8 @@ def test_lamb_takes_6_bytes_a_parameter_instead_of_14():
 def test_narrow_state_is_rounded_after_the_step_has_used_it(make):
     start, grads = random_tree(0) | {"z": jnp.complex64(1j)}, random_tree(1) | {"z": 1 + 1j}
     (params, state), (expected, wide) = (
-        run(make(0.1, state_dtype=dtype), start, [grads], jk.step) for dtype in ("bfloat16", None)
+        run(make(0.1, state_dtype=dtype, stochastic_rounding=False), start, [grads], jk.step)
+        for dtype in ("bfloat16", None)
     )
     assert_close(minus(params, start), minus(expected, start))
     assert_close(state, wide, 2**-8)
@@ -188,3 +192,43 @@ def test_the_noise_is_that_of_the_first_release(backend):
     params, state = run(tx, zeros, [{"w": jnp.full((2, 8), -1 - 2**-8)}], jk.step)
     went_up = [np.packbits(np.asarray(x["w"]) > 1).tolist() for x in (params, state.trace)]
     assert went_up == [[127, 10], [80, 146]]
+
+
+def after(steps, tx, params, gradient, step):
+    def body(t, carry):
+        return step(tx, jnp.full_like(params, gradient(t)), carry[1], carry[0])
+
+    return np.float64(jax.lax.fori_loop(0, steps, body, (params, tx.init(params)))[0]).mean()
+
+
+@each_backend
+@each_road
+def test_by_default_a_weight_without_a_master_does_not_stall(backend, step):
+    tx = jk.adamw(1e-4, master_weights=False, backend=backend)
+    assert abs(after(1000, tx, jnp.ones(1024, jnp.bfloat16), lambda _: 1, step) - 0.9) < 0.003
+
+
+@each_backend
+@each_road
+def test_by_default_narrow_state_does_not_stall(backend, step):
+    tx = jk.adamw(1e-3, weight_decay=0, state_dtype=jnp.bfloat16, backend=backend)
+    moved = after(10_000, tx, jnp.zeros(256), lambda t: jnp.where(t < 100, 1, 0.01), step)
+    assert abs(moved + 4.47) < 0.1
+
+
+@support.each_factory
+@each_road
+def test_where_nothing_is_rounded_the_program_has_no_noise(factory, step):
+    params = [jnp.ones(2), jnp.ones(2, jnp.bfloat16)]
+    default, off = (
+        lowered(lambda g, s, p, tx=tx: step(tx, g, s, p), params, tx.init(params), params)
+        for tx in (factory(0.1), factory(0.1, stochastic_rounding=False))
+    )
+    assert default == off
+    assert "salts" not in default
+
+
+@support.each_factory
+def test_float16_state_is_refused(factory):
+    with pytest.raises(TypeError, match=r"not be float16.*optax.tree.cast_like\(state, tx.init"):
+        factory(1e-3, state_dtype=jnp.float16)

@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from absl.testing import parameterized
 from devices import collectives, exchanged, make_mesh, sharded
@@ -278,3 +279,113 @@ def test_explicitly_sharded_state_with_replicated_params(make, dtype, step):
         split, whole = jax.device_put(w, P("i")), jax.device_put(w, P())
         actual = jax.jit(functools.partial(step, tx))(split, tx.init(split), whole)[0]
     assert_close(actual, expected)
+
+
+def stepping(factory, step=jk.step, **options):
+    def function(x, axis_name):
+        tx = factory(1.0, axis_name=axis_name, **options)
+        return step(tx, x, tx.init(x), x)[0]
+
+    return function
+
+
+SUMS = {
+    "max_grad_norm": stepping(jk.momentum, max_grad_norm=1.0),
+    "max_grad_norm_by_update": stepping(jk.adamw, update_and_apply, max_grad_norm=1, backend="xla"),
+    "ratio": stepping(jk.lamb),
+    "ratio_by_update": stepping(jk.lamb, update_and_apply, backend="xla"),
+    "skip_nonfinite": stepping(jk.momentum, skip_nonfinite=True),
+    "global_norm": lambda x, axis_name: x / jk.global_norm(x, axis_name=axis_name),
+    "clip": lambda x, axis_name: jk.clip_by_global_norm(1, axis_name=axis_name).update(x, ())[0],
+    "all_finite": lambda x, axis_name: x * jk.all_finite(x, axis_name=axis_name),
+}
+UNEVEN = jnp.array([1.0, 10, 100, 1000])
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_a_sum_over_a_split_leaf_needs_its_axis(mesh, name):
+    def mapped(axis_name, spec, **options):
+        function = functools.partial(SUMS[name], axis_name=axis_name)
+        return sharded(function, mesh, spec, spec, **options)(UNEVEN)
+
+    with pytest.raises(ValueError, match=r"only one shard.*axis_name='i'.*axis_name=\(\)"):
+        mapped(None, P("i"))
+    alone = jax.jit(functools.partial(SUMS[name], axis_name=None))
+    apart = np.concatenate([alone(x) for x in UNEVEN.reshape(2, 2)])
+    assert_close(mapped((), P("i")), apart)
+    assert_close(mapped(None, P()), alone(UNEVEN))
+    # Nothing shows there whether a leaf is split.
+    assert_close(mapped(None, P("i"), check_vma=False), apart)
+
+
+def test_what_takes_no_sum_across_shards_needs_no_axis(mesh):
+    for function in (
+        stepping(jk.adamw, max_grad_norm=np.inf),
+        stepping(jk.lamb, per_slice_mask=True),
+        stepping(jk.lamb, trust_ratio_mask=False),
+    ):
+        alone = functools.partial(function, axis_name=None)
+        assert_close(sharded(alone, mesh, P("i"), P("i"))(UNEVEN), jax.jit(alone)(UNEVEN))
+
+
+def state_specs(tx, state, specs):
+    return optax.tree.map_params(
+        tx,
+        lambda slot, spec: None if slot is None else P(*spec[: slot.ndim]),
+        state,
+        specs,
+        transform_non_params=lambda _: P(),
+        is_leaf=lambda x: x is None,
+    )
+
+
+@pytest.mark.parametrize(
+    "make", [jk.lamb, functools.partial(jk.adagrad, rowwise_mask=True)], ids=["lamb", "rowwise"]
+)
+def test_a_table_steps_inside_a_shard_map_and_catches_up_outside(mesh, make):
+    table, spec = jnp.linspace(1, 2, 400).reshape(200, 2), P("i", None)
+    tx = jk.lazy_rows(make(0.1, max_grad_norm=1.0, axis_name="i"), catch_up=True)
+    specs = spec, state_specs(tx, tx.init(table), spec)
+
+    def step(shard, state, local_id):
+        shard, state = jk.catch_up(tx, state, shard, local_id)
+        return jk.step(tx, jk.RowSparse(local_id, jnp.cos(shard[local_id]), 100), state, shard)
+
+    mapped, dense = sharded(step, mesh, (*specs, P("i")), specs), make(0.1, max_grad_norm=1.0)
+    ours, theirs = (table, tx.init(table)), (table, dense.init(table))
+    for ids in np.array([[3, 105], [7, 150]]):
+        ours = mapped(*ours, ids % 100)
+        theirs = jk.step(dense, jk.RowSparse(ids, jnp.cos(table[ids]), 200), *theirs[::-1])
+    caught_up = jax.jit(functools.partial(jk.catch_up, tx))(*ours[::-1])[0]
+    assert_close(minus(caught_up, table), minus(theirs[0], table), 1e-4)
+
+
+def restored_and_stepped(tx, params, folder, caplog):
+    """How often a step is compiled for a state that orbax has restored."""
+    import orbax.checkpoint as ocp
+
+    step = jax.jit(lambda params, state: jk.step(tx, params, state, params))
+    with ocp.StandardCheckpointer() as checkpointer:
+        params, saved = step(params, tx.init(params))
+        checkpointer.save(folder / "state", saved)
+        checkpointer.wait_until_finished()
+        state = checkpointer.restore(folder / "state", tx.init(params))
+    assert_same_bits(state, saved)
+    step.clear_cache()
+    caplog.clear()
+    with jax.log_compiles():
+        for _ in range(3):
+            params, state = step(params, state)
+    return caplog.text.count("Finished XLA compilation")
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "One"])
+@pytest.mark.parametrize("factory", [jk.adamw, jk.lamb])
+def test_a_state_restored_onto_an_eager_init_steps_and_compiles_once(
+    factory, kind, tmp_path, caplog
+):
+    if kind == "One":
+        params = jax.device_put(grid_tree(0), jax.devices("cpu")[1])
+    else:
+        params = placed(grid_tree(0), make_mesh(kind, a=2, b=2))
+    assert restored_and_stepped(factory(0.1), params, tmp_path, caplog) == 1

@@ -70,10 +70,12 @@ def test_each_vmapped_model_skips_alone(make):
     assert_close(jax.tree.map(lambda x: x[1], both), step(PARAMS, False))
 
 
-def test_a_skipped_16_bit_update_is_negative_zero():
-    tx, params = jk.momentum(0.1, master_weights=False), [jnp.bfloat16([1]), jnp.float16([1])]
+@pytest.mark.parametrize("stochastic", [True, False])
+def test_a_skipped_16_bit_update_is_negative_zero(stochastic):
+    tx = jk.momentum(0.1, master_weights=False, stochastic_rounding=stochastic)
+    params = [jnp.bfloat16([1]), jnp.float16([1])]
     updates, _ = jax.jit(tx.update)(params, tx.init(params), params, skip_update=True)
-    assert_same_bits(updates, [-(0 * p) for p in params])
+    assert_same_bits(updates, [-(0 * (jnp.float32(p) if stochastic else p)) for p in params])
 
 
 @each_optimizer_on_auto

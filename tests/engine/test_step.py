@@ -6,6 +6,7 @@ import pickle
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax.experimental import checkify
@@ -139,3 +140,30 @@ def test_a_16_bit_chain_under_strict_promotion(wrap):
     with jax.numpy_dtype_promotion("strict"):
         strict = run(tx, params, [params], jk.step)
     assert_same_bits(strict, run(tx, params, [params], jk.step))
+
+
+@each_backend
+@each_road
+@pytest.mark.parametrize("name", ["params", "state"])
+@pytest.mark.parametrize("wrap", [lambda tx: tx, jk.lazy_rows], ids=["exact", "lazy"])
+def test_a_donated_table_in_host_memory_is_refused(wrap, name, backend, step):
+    tx, table = wrap(jk.adamw(0.1, backend=backend)), jnp.ones((8, 2))
+    given = {"params": table, "state": tx.init(table)}
+    host = table.sharding.with_memory_kind("pinned_host")
+    given[name] = jax.tree.map(lambda x: jax.device_put(x, host) if x.ndim else x, given[name])
+    grad = jk.RowSparse([1], jnp.ones((1, 2)), 8)
+    with pytest.raises(ValueError, match=f"^{name}.* is in host memory.*jax.device_put"):
+        jax.jit(lambda x: step(tx, grad, x["state"], x["params"]), donate_argnums=0)(given)
+
+
+def test_a_table_may_stay_in_host_memory_between_steps():
+    tx, table = jk.lazy_rows(jk.momentum(0.5)), jnp.ones((8, 2))
+    host = table.sharding.with_memory_kind("pinned_host")
+
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=host)
+    def step(carry):
+        table, state = jax.device_put(carry, jax.memory.Space.Device)
+        return jk.step(tx, jk.RowSparse([1], jnp.ones((1, 2)), 8), state, table)
+
+    table = step(jax.device_put((table, tx.init(table)), host))[0]
+    assert (table.sharding.memory_kind, np.asarray(table)[1, 0]) == ("pinned_host", 0.5)

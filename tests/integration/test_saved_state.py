@@ -3,14 +3,18 @@
 import pickle
 
 import jax
+import jax.numpy as jnp
+import optax
 import pytest
 from flax import serialization
-from saved.write import CASES, FILES, FOLDER
-from support import assert_close, assert_same_bits, minus
+from saved.write import CASES, FILES, FOLDER, OptimizerCase
+from support import assert_close, assert_same_bits, each_backend, minus
 
 import jaxopt_kernels as jk
 
 OTHER_WRITERS = FOLDER.with_name("format_1_other")
+# Of `OptimizerCase(jk.adamw, state_dtype=jnp.float16)`, which can no longer be made.
+FLOAT16_SLOTS = FOLDER.with_name("format_2_float16") / "adamw.msgpack"
 each_file = pytest.mark.parametrize("name", sorted({*CASES, *FILES}))
 
 
@@ -64,3 +68,22 @@ def test_pickle_and_orbax_open_the_same_runs(load):
 
 def test_a_pickle_finds_row_sparse_where_the_first_release_had_it():
     assert pickle.loads(b"cjaxopt_kernels._src.row_sparse\nRowSparse\n.") is jk.RowSparse
+
+
+@each_backend
+def test_a_float16_state_steps_once_it_is_cast(backend):
+    saved = serialization.msgpack_restore(FLOAT16_SLOTS.read_bytes())
+    case = OptimizerCase(jk.adamw, state_dtype=jnp.bfloat16)
+    tx, run = case.make(), serialization.from_state_dict(case.start(), saved["run"])
+    step = jax.jit(lambda run, grads: case.step(run, grads, backend))
+    with pytest.raises(TypeError, match=r"state.mu\['bias'\] is float16.*optax.tree.cast_like"):
+        step(run, saved["input"])
+
+    run["state"] = optax.tree.cast_like(run["state"], tx.init(run["params"]))
+    stepped = serialization.to_state_dict(step(run, saved["input"]))
+    before, now, then = (
+        [x["params"]["bias"], x["state"]["master"]["w"]]
+        for x in (saved["run"], stepped, saved["next"])
+    )
+    assert_close(minus(now, before), minus(then, before), 2**-7)
+    assert_close(stepped["state"], saved["next"]["state"], 2**-6)

@@ -79,7 +79,7 @@ class BatchNormCase:
         return {"state": stats}
 
 
-_NARROW = {"master_weights": False, "state_dtype": jnp.bfloat16}
+_NARROW = {"master_weights": False, "state_dtype": jnp.bfloat16, "stochastic_rounding": False}
 CASES = {
     "momentum_masters": OptimizerCase(jk.momentum),
     "momentum_bfloat16": OptimizerCase(jk.momentum, lr_in_momentum=False, **_NARROW),

@@ -85,8 +85,8 @@ class OnAutomaticAxes:
             return (
                 mesh,
                 on_shard,
-                shards.array_shardings(mesh, returned, shardings),
-                shards.array_shardings(mesh, owned, shardings),
+                shards.array_shardings(mesh, returned, shardings, results),
+                shards.array_shardings(mesh, owned, shardings, args),
             )
 
         args = [_fingerprint(whole, shapes, platform), *arrays]

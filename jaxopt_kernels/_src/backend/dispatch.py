@@ -169,10 +169,10 @@ class _ByPlatform(Chooser):
             self.fall_back("the program is for several devices, but its arrays name no mesh.")
         elif self.partitioned and (reason := self.partitioned.obstacle(platform)):
             self.fall_back(reason)
-        elif self.partitioned:
-            return self.partitioned.lower(context, values, form, platform)
         else:
             with self._if_it_has_a_kernel(platform):
+                if self.partitioned:
+                    return self.partitioned.lower(context, values, form, platform)
                 return mlir.lower_fun(form)(context, *values)
         return None
 

@@ -144,6 +144,7 @@ def call(
     options: Mapping[str, int | Sequence[int]] | None = None,
     in_place: Mapping[int, int] | None = None,
     work: cuda.Work | None = None,
+    cpu_only: bool = False,
 ) -> list[jax.Array]:
     """The bare call of a kernel. Its C++ side is native/ffi/arguments.h.
 
@@ -157,9 +158,10 @@ def call(
         options: Integers that are fixed when the program is traced.
         in_place: For each operand that a result overwrites, that result's index.
         work: What it goes over, which a GPU must know beforehand.
+        cpu_only: Whether the call asks for something that the CUDA kernel lacks.
     """
     build, count, options = _called.get(), len(results), dict(options or {})
-    if name not in build.kernels:
+    if name not in build.kernels or (cpu_only and build.is_cuda):
         raise MissingKernel(name)
     if build.is_cuda:
         work = work or cuda.Work()

@@ -18,6 +18,7 @@ class Layout(enum.Enum):
     MIXED = "are on several meshes, or on one with several kinds of axes"
     PARTIAL_SUMS = "have reduced or unreduced axes"
     SYMBOLIC = "have symbolic shapes"
+    HOST = "are in host memory"
 
 
 _LAYOUTS = {
@@ -38,6 +39,8 @@ def placement_of(arrays: Sequence[jax.Array]) -> Placement:
     mesh = jax.sharding.get_abstract_mesh()
     if any(not isinstance(n, int) for x in types for n in x.shape):
         return Placement(Layout.SYMBOLIC, mesh)
+    if any(x.memory_space == jax.memory.Space.Host for x in types):
+        return Placement(Layout.HOST, mesh)
     if not mesh.manual_axes:
         meshes = {m for m in (mesh, *(x.sharding.mesh for x in types)) if not m.empty}
         if len(meshes) > 1:

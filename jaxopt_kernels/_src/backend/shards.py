@@ -1,11 +1,11 @@
 """Runs a kernel on each shard of leaves that a mesh splits, with nothing gathered.
 
 The kernel is `kernel(shared, leaves, splits) -> (a pytree for each leaf, summary)`. The arrays of
-one leaf, given or returned, are scalars or share a shape. All other arrays are replicated, so the
-kernel must sum its summary over the axes that `splits` names for each leaf.
+one leaf, given or returned, have its shape or the first axes of it. All other arrays are
+replicated, so the kernel must sum its summary over the axes that `splits` names for each leaf.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import jax
@@ -17,7 +17,7 @@ from jaxopt_kernels._src.base.types import PyTree, Split
 
 ByLeaf: TypeAlias = tuple[list[PyTree], PyTree]
 Kernel: TypeAlias = Callable[[PyTree, list[PyTree], list[Split] | None], ByLeaf]
-# For each array, the index of the leaf whose shape it has, or None if it is replicated.
+# For each array, the index of the leaf whose axes it has, or None if it is replicated.
 Owners: TypeAlias = list[int | None]
 
 
@@ -44,7 +44,7 @@ def on_explicit_axes(
     return jax.shard_map(
         lambda *arrays: call(kernel, operands.rebuild(arrays), splits),
         mesh=mesh,
-        in_specs=tuple(x.spec for x in array_shardings(mesh, owned, shardings)),
+        in_specs=tuple(x.spec for x in array_shardings(mesh, owned, shardings, operands.arrays)),
         out_specs=([x.spec for x in shardings], jax.P()),
         check_vma=False,
     )(*operands.arrays)
@@ -66,6 +66,14 @@ def leaf_shardings(
 
 
 def array_shardings(
-    mesh: Mesh | AbstractMesh, owned: Owners, by_leaf: list[NamedSharding]
+    mesh: Mesh | AbstractMesh,
+    owned: Owners,
+    by_leaf: list[NamedSharding],
+    arrays: Sequence[jax.Array | jax.ShapeDtypeStruct],
 ) -> tuple[NamedSharding, ...]:
-    return tuple(NamedSharding(mesh, jax.P()) if i is None else by_leaf[i] for i in owned)
+    return tuple(
+        NamedSharding(mesh, jax.P())
+        if i is None
+        else by_leaf[i].update(spec=jax.P(*by_leaf[i].spec[: x.ndim]))
+        for i, x in zip(owned, arrays, strict=True)
+    )

@@ -28,7 +28,13 @@ BELOW_ONE = Range("at least 0 and below 1", 0, 1)
 FRACTION = Range("between 0 and 1", 0, 1, includes_high=True)
 NORM_LIMIT = Range("finite and above 0, or inf for no clipping", _above(0), math.inf, True)
 # A schedule that ends at 0 can miss it by a rounding error.
-SCHEDULED_RATE = NON_NEGATIVE._replace(low=-1e-6)
+SCHEDULED = NON_NEGATIVE._replace(low=-1e-6)
+NO_FLOAT16_STATE = (
+    "float16 loses whatever is below 6e-8, such as the mean square of a gradient of 1e-4, and the "
+    "steps then have the wrong length. state_dtype=jnp.bfloat16 takes the same memory. To go on "
+    "from a saved float16 state, restore it with tx.init(params) as the target, and cast it: "
+    "state = optax.tree.cast_like(state, tx.init(params))."
+)
 
 
 def number(name: str, value: Any, allowed: Range) -> Scalar:
@@ -41,12 +47,7 @@ def number(name: str, value: Any, allowed: Range) -> Scalar:
         raise ValueError(
             f"{name} must be a scalar, got shape {array.shape}. Use jax.vmap to try several values."
         )
-    if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4:
-        raise TypeError(
-            f"{name} has dtype {array.dtype}, too coarse for a hyper-parameter (0.999 is 1 in "
-            "bfloat16). Pass it as float32; under optax.inject_hyperparams, set "
-            "hyperparam_dtype=jnp.float32."
-        )
+    _require_32_bits(name, array.dtype)
     # inject_hyperparams makes every number complex when a parameter is.
     if traced:
         return jnp.real(array)
@@ -57,6 +58,28 @@ def number(name: str, value: Any, allowed: Range) -> Scalar:
     if not (allowed.low <= known < allowed.high or at_high):
         raise ValueError(f"{name} must be {allowed.wording}, got {known}.")
     return known
+
+
+def vector(name: str, value: jax.Array | np.ndarray, allowed: Range) -> jax.Array | np.ndarray:
+    """`number`, for each element."""
+    if not jnp.issubdtype(value.dtype, jnp.number):
+        raise TypeError(f"{name} must hold numbers, got {value.dtype}.")
+    _require_32_bits(name, value.dtype)
+    if isinstance(value, jax.core.Tracer):
+        return jnp.real(value)
+    array = np.asarray(value)
+    for i in (array.argmin(), array.argmax(), abs(array.imag).argmax()) if array.size else ():
+        number(f"{name}[{i}]", array[i], allowed)
+    return array.real
+
+
+def _require_32_bits(name: str, dtype: np.dtype) -> None:
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+        raise TypeError(
+            f"{name} has dtype {dtype}, too coarse for a hyper-parameter (0.999 is 1 in "
+            "bfloat16). Pass it as float32; under optax.inject_hyperparams, set "
+            "hyperparam_dtype=jnp.float32."
+        )
 
 
 def optional_number(name: str, value: Any, allowed: Range) -> Scalar | None:
@@ -73,17 +96,19 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def optional_float_dtype(name: str, value: Any) -> np.dtype | None:
+def state_dtype(value: Any) -> np.dtype | None:
     if value is None:
         return None
     if isinstance(value, jax.Array | np.ndarray | np.generic | float):
         raise TypeError(
-            f"{name} must be a dtype, not a number. optax.inject_hyperparams takes jnp.bfloat16 "
-            f"for a schedule: pass it static_args={name!r}."
+            "state_dtype must be a dtype, not a number. optax.inject_hyperparams takes "
+            "jnp.bfloat16 for a schedule: pass it static_args='state_dtype'."
         )
     dtype = jax.dtypes.canonicalize_dtype(value)
+    if dtype == jnp.float16:
+        raise TypeError(f"state_dtype must not be float16. {NO_FLOAT16_STATE}")
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
-        raise TypeError(f"{name} must be None, bfloat16, float16, float32 or float64, got {dtype}.")
+        raise TypeError(f"state_dtype must be None, bfloat16, float32 or float64, got {dtype}.")
     return dtype
 
 
@@ -100,7 +125,7 @@ def seed(value: object) -> jax.Array | np.ndarray:
     return array.astype(np.uint32)
 
 
-def is_known(value: Scalar | None, constant: float) -> bool:
+def is_known(value: object, constant: float) -> bool:
     return isinstance(value, float) and value == constant
 
 

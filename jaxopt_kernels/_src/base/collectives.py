@@ -1,5 +1,7 @@
 """Arrays that are split over the mapped axis that `axis_name` names."""
 
+from collections.abc import Hashable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -21,6 +23,30 @@ def split_axes(axis_name: AxisName, *arrays: PyTree) -> Axes:
 def surely_split_axes(axis_name: AxisName, x: jax.Array) -> Axes:
     """Those of the named axes over which x is known to be split."""
     return tuple(name for name in axis_names(axis_name) if name in varying_axes(x))
+
+
+def require_axis_name(axis_name: AxisName, owner: str, what: str, *arrays: PyTree) -> None:
+    """Refuses to take `what` on each shard alone, unless `axis_name` says that this is meant."""
+    if axis_name is None and (axes := varying_axes(*arrays)):
+        name = axes[0] if len(axes) == 1 else axes
+        raise ValueError(
+            f"{what} would cover only one shard, because the array differs along {name!r} of the "
+            f"shard_map. Pass {owner} axis_name={name!r} to cover all shards, or axis_name=() if "
+            "they are independent."
+        )
+
+
+def bound_axes(axis_name: AxisName) -> AxisName:
+    """`axis_name`, less the axes that nothing around this call maps over."""
+
+    def is_bound(name: Hashable) -> bool:
+        try:
+            lax.axis_size(name)
+        except NameError:
+            return False
+        return True
+
+    return None if axis_name is None else tuple(filter(is_bound, axis_names(axis_name)))
 
 
 def axis_names(axis_name: AxisName) -> Axes:

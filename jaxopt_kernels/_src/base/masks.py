@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, number
-from jaxopt_kernels._src.base.types import Mask, Params, PyTree, Scalar, Scales
+from jaxopt_kernels._src.base import boxes
+from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, number, vector
+from jaxopt_kernels._src.base.types import Mask, Params, Path, PyTree, Scalar, Scales
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -19,6 +20,16 @@ Factory = TypeVar("Factory", bound=Callable[..., Any])
 def _is_function(mask: Mask) -> bool:
     # A mask shaped like an equinox model is callable too.
     return callable(mask) and all(map(callable, jax.tree.leaves(mask)))
+
+
+def _checked_scale(path: Path, scale: Any) -> Scalar | np.ndarray:
+    name = f"lr_scale{keystr(path)}"
+    if np.ndim(scale) > 1:
+        raise ValueError(
+            f"{name} must be a number, or a vector with one for each slice of axis 0, got shape "
+            f"{np.shape(scale)}."
+        )
+    return (vector if np.ndim(scale) else number)(name, scale, NON_NEGATIVE)
 
 
 def _not_static(name: str) -> TypeError:
@@ -45,18 +56,16 @@ def check_mask(name: str, mask: Mask) -> None:
 def checked_scales(scales: Scales) -> Scales:
     if _is_function(scales):
         return scales
-    return jax.tree.map_with_path(
-        lambda path, scale: number(f"lr_scale{keystr(path)}", scale, NON_NEGATIVE), scales
-    )
+    return jax.tree.map_with_path(_checked_scale, scales)
 
 
 def per_leaf(
     prefix: PyTree, params: Params, is_leaf: Callable[[PyTree], bool] | None = None
 ) -> list[Any]:
-    """The value that a prefix of `params` gives to each of its leaves."""
+    """The value that a prefix of `params` gives to each of its leaves. Either may have boxes."""
     structure: Any
-    values, structure = jax.tree.flatten(prefix, is_leaf)
-    subtrees = structure.flatten_up_to(params)
+    values, structure = jax.tree.flatten(boxes.unboxed(prefix), is_leaf)
+    subtrees = structure.flatten_up_to(boxes.unboxed(params))
     return [x for x, below in zip(values, subtrees, strict=True) for _ in jax.tree.leaves(below)]
 
 
@@ -70,8 +79,8 @@ def resolve_mask(name: str, mask: Mask, params: Params, default: bool) -> list[b
     return [bool(on) for on in _spread(name, mask, params)]
 
 
-def resolve_scales(scales: Scales, params: Params) -> list[Scalar]:
-    """One number for each leaf of `params`, from what `checked_scales` returned."""
+def resolve_scales(scales: Scales, params: Params) -> list[Scalar | np.ndarray]:
+    """One number or vector for each leaf of `params`, from what `checked_scales` returned."""
     if _is_function(scales):
         try:
             return _spread("lr_scale", checked_scales(scales(params)), params)
@@ -85,7 +94,14 @@ def _spread(name: str, prefix: PyTree, params: Params) -> list[Any]:
     try:
         return per_leaf(prefix, params)
     except ValueError as error:
-        given, needed = ([p for p, _ in jax.tree.leaves_with_path(x)] for x in (prefix, params))
+        given, needed = (
+            dict(jax.tree.leaves_with_path(boxes.unboxed(x))) for x in (prefix, params)
+        )
+        # The state of an nnx model also has what is not trained, such as running statistics.
+        if all(map(boxes.is_variable, jax.tree.leaves(prefix, boxes.is_variable))) and (
+            needed.keys() <= given.keys()
+        ):
+            return [given[path] for path in needed]
         stray = [p for p in given if not any(q[: len(p)] == p for q in needed)]
         bare = [q for q in needed if not any(q[: len(p)] == p for p in given)]
         faults = [f"{name}{keystr(p)} has no leaf in params" for p in stray[:1]]

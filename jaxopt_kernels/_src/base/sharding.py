@@ -1,4 +1,4 @@
-"""Explicit mesh axes, under which some operations must be told how their arrays are sharded."""
+"""Where operations must be told how their arrays are sharded: on explicit axes, and eagerly."""
 
 import math
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
 from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.collectives import axis_names
-from jaxopt_kernels._src.base.types import Split
+from jaxopt_kernels._src.base.types import Params, PyTree, Split, State
 
 Array = TypeVar("Array", bound=ArrayLike)
 
@@ -26,6 +26,40 @@ def sharded_like(x: Array, model: ArrayLike) -> Array:
     if ours.spec == theirs.spec or jnp.shape(x) != jnp.shape(model):
         return x
     return jax.reshard(x, (ours if theirs.mesh.empty else theirs).update(spec=theirs.spec))
+
+
+def sharded_like_rows(vector: jax.Array, model: jax.Array) -> jax.Array:
+    """The vector with the explicit sharding of the model's axis 0."""
+    sharding = jax.typeof(model).sharding
+    if jax.typeof(vector).sharding.spec[0] == sharding.spec[0]:
+        return vector
+    return jax.reshard(vector, sharding.update(spec=jax.P(sharding.spec[0])))
+
+
+def beside(params: Params, state: State) -> State:
+    """A new state, with each array that has no place yet replicated on the params' devices.
+
+    A checkpoint is restored onto the devices of its target. A counter would so be tied to the first
+    device, and no step could take it together with the params.
+    """
+    arrays = filter(_is_eager, jax.tree.leaves((params, state)))
+    places = {_whole(x.sharding) for x in arrays if x.committed}
+    if len(places) != 1 or None in places:
+        return state
+    (place,) = places
+    return jax.tree.map(
+        lambda x: jax.device_put(x, place) if _is_eager(x) and not x.committed else x, state
+    )
+
+
+def _is_eager(x: PyTree) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
+def _whole(sharding: Sharding) -> Sharding | None:
+    if isinstance(sharding, NamedSharding):
+        return NamedSharding(sharding.mesh, jax.P())
+    return SingleDeviceSharding(*sharding.device_set) if sharding.num_devices == 1 else None
 
 
 def shard_count(sharding: NamedSharding) -> int:

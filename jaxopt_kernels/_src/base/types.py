@@ -14,13 +14,14 @@ Updates: TypeAlias = PyTree
 State: TypeAlias = PyTree
 # A pytree (or prefix) of booleans, a function of the params that returns one, or None.
 Mask: TypeAlias = PyTree
-Scales: TypeAlias = PyTree  # The same, of numbers.
+Scales: TypeAlias = PyTree  # The same, of numbers and vectors.
 Path: TypeAlias = tuple[Hashable, ...]
 
 # A checked number is a Python float when its value is known, so that an option that is off can
 # leave nothing in the traced program.
 Scalar: TypeAlias = float | jax.Array
 LearningRate: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
+WeightDecay: TypeAlias = LearningRate
 # A boolean scalar, or None when the step is known to be applied.
 Skip: TypeAlias = jax.Array | None
 

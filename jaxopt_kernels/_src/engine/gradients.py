@@ -57,10 +57,13 @@ def prepare(tree: ParamTree, grads: Grads, options: Options, *, lazy: bool) -> P
         else:
             ids, values = merged(grad, options.backend)
             leaves.append(Gradient(values, ids))
+    arrays = [(path, leaf.addends) for path, leaf in zip(tree.paths, leaves, strict=True)]
     if options.max_grad_norm is None or is_known(options.max_grad_norm, math.inf):
+        if options.skip_nonfinite:
+            norms.require_whole(arrays, options.axis_name, "the optimizer", "The finite check")
         return _unclipped(tree, leaves, options)
 
-    arrays = [(path, leaf.addends) for path, leaf in zip(tree.paths, leaves, strict=True)]
+    norms.require_whole(arrays, options.axis_name, "the optimizer", "The norm")
     norm = norms.norm_of(arrays, options.axis_name, options.backend)
     clip = norms.clip_to(options.max_grad_norm, norm)
     # A gradient that is wider than its leaf may fit only once it is clipped.

@@ -11,12 +11,11 @@ import numpy as np
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.placement import Layout, Placement, placement_of
 from jaxopt_kernels._src.base.dtypes import real_dtype
-from jaxopt_kernels._src.base.sharding import shard_count, sharded_like
+from jaxopt_kernels._src.base.sharding import shard_count, sharded_like, sharded_like_rows
 from jaxopt_kernels._src.base.types import Axes
 from jaxopt_kernels._src.engine import natively, on_xla, tables
 from jaxopt_kernels._src.engine.catching_up import Past
 from jaxopt_kernels._src.engine.operands import Outcome, Step, Stored, Table
-from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.tables import Route, Worked
 
 RunGroup = Callable[[Route, Step, list[Stored], Past | None], Worked]
@@ -29,6 +28,7 @@ class _Kind(NamedTuple):
     has_kernel: bool
     is_table: bool
     by_row: bool
+    scales_slices: bool
     catches_up: bool
     row_axes: Axes | None
 
@@ -57,7 +57,7 @@ def run(
     step_in: Callable[[np.dtype], Step],
     leaves: list[Stored],
     subjects: list[str],
-    options: Options,
+    backend: str,
     past: Past | None,
     places: list[int | None],
 ) -> Ran:
@@ -67,12 +67,12 @@ def run(
     placement = placement_of([x for x in jax.tree.leaves(leaves) if isinstance(x, jax.Array)])
     reshards = placement.mesh.explicit_axes and placement.layout is not Layout.PARTIAL_SUMS
     given, leaves = leaves, list(map(_sharded_alike, leaves)) if reshards else leaves
-    apply = step_in(real_dtype(leaves[0].dtype)).apply
+    first_step = step_in(real_dtype(leaves[0].dtype))
 
     by_index: dict[int, Outcome] = {}
     logs, new_past = [], past
-    for kind, members in _groups(leaves, subjects, options, placement, apply):
-        route = Route(subjects[members[0]], options.backend, kind.has_kernel, kind.row_axes)
+    for kind, members in _groups(leaves, subjects, backend, placement, first_step):
+        route = Route(subjects[members[0]], backend, kind.has_kernel, kind.row_axes)
         own = [place for i in members if (place := places[i]) is not None]
         outcomes, ratios, part = run_group(
             route,
@@ -96,23 +96,22 @@ def run(
 
 
 def _groups(
-    leaves: list[Stored], subjects: list[str], options: Options, placement: Placement, apply: bool
+    leaves: list[Stored], subjects: list[str], backend: str, placement: Placement, step: Step
 ) -> list[tuple[_Kind, list[int]]]:
-    backend = options.backend
     # XLA makes a pass for each slot, so with one slot a kernel has nothing to save in `update`.
-    gains = apply or len(leaves[0].slots) > 1 or options.stochastic_rounding
+    gains = step.apply or len(leaves[0].slots) > 1 or step.noise_key is not None
     native = (gains or backend == "native") and dispatch.use_native(
         backend, subjects[0], placement, dispatch.BY_LEAF
     )
     # Only a compiled program reaches the shards.
-    reaches_shards = placement.layout is Layout.EXPLICIT and apply
+    reaches_shards = placement.layout is Layout.EXPLICIT and step.apply
     reaches_shards &= any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(leaves))
     by_kind: dict[_Kind, list[int]] = {}
     for i, leaf in enumerate(leaves):
         is_table = isinstance(leaf, Table)
         axes = tables.row_axes(leaf) if is_table and reaches_shards else None
         where = placement if axes is None else placement._replace(layout=Layout.MANUAL)
-        reason = native and natively.obstacle(leaf, where, options.axis_name)
+        reason = native and natively.obstacle(leaf, where, step.axis_name)
         if reason:
             dispatch.fall_back(backend, subjects[i], reason)
         kind = _Kind(
@@ -120,6 +119,7 @@ def _groups(
             has_kernel=native and not reason,
             is_table=is_table,
             by_row=leaf.traits.by_row,
+            scales_slices=leaf.scales_slices,
             catches_up=leaf.row_steps is not None,
             row_axes=axes,
         )
@@ -139,7 +139,12 @@ def _sharded_alike(leaf: Stored) -> Stored:
         lambda x: sharded_like(x, model), (leaf.slots, leaf.master, leaf.param)
     )
     grad = sharded_like(leaf.grad_values, model) if leaf.grad_ids is None else leaf.grad_values
-    return dataclasses.replace(leaf, slots=slots, master=master, param=param, grad_values=grad)
+    scale = leaf.lr_scale
+    if isinstance(scale, jax.Array) and scale.ndim:
+        scale = sharded_like_rows(scale, model)
+    return dataclasses.replace(
+        leaf, slots=slots, master=master, param=param, grad_values=grad, lr_scale=scale
+    )
 
 
 def _sharded_as_given(new: Outcome, old: Stored) -> Outcome:

@@ -35,6 +35,8 @@ def obstacle(leaf: Stored, placement: Placement, axis_name: AxisName) -> str | N
     is_sparse = leaf.grad_ids is not None
     if leaf.traits.by_row and leaf.traits.has_ratio:
         return "its ratio is by row."
+    if leaf.traits.by_row and leaf.scales_slices:
+        return "its state is by row, and its lr_scale is a vector."
     if leaf.traits.by_row and is_sparse and not isinstance(leaf, Table):
         return "its state is by row, and its gradient is a RowSparse outside lazy_rows."
     if placement.layout in (Layout.EXPLICIT, Layout.AUTOMATIC):
@@ -131,7 +133,8 @@ class _Call:
         }
         if step.clip is not None:
             self.numbers |= {"clip_shrink": step.clip.shrink, "clip_factor": step.clip.factor}
-        scaled = not all(is_known(leaf.lr_scale, 1) for leaf in leaves)
+        scales = [1.0 if leaf.scales_slices else leaf.lr_scale for leaf in leaves]
+        scaled = not all(is_known(scale, 1) for scale in scales)
         self.options: dict[str, int | Sequence[int]] = {"scaled": scaled, **step.rule.form()}
         self.shared: list[jax.Array] = []
         self.run_starts: list[jax.Array | None] = [None] * len(leaves)
@@ -146,7 +149,7 @@ class _Call:
                 _run_starts(*leaf.extent, split) for leaf, split in zip(leaves, splits, strict=True)
             ]
         if scaled:
-            self.shared.append(jnp.asarray([leaf.lr_scale for leaf in leaves], self.dtype))
+            self.shared.append(jnp.asarray(scales, self.dtype))
 
     def __call__(
         self, phase: _Phase, slots: list[tuple[jax.Array, ...]], *shared: jax.Array
@@ -169,6 +172,8 @@ class _Call:
                 operands.append(array)
             grad = leaf.terms.operands() if has_terms else [leaf.grad_ids, leaf.grad_values]
             operands += [x for x in (*grad, starts) if x is not None]
+            if leaf.scales_slices:
+                operands.append(jnp.asarray(leaf.lr_scale))
             change = updates and leaf.rounds_slots
             ratio = updates and not change and leaf.traits.has_ratio
             results += [self._array(leaf.param.shape)] * change + [self._array(())] * ratio
@@ -193,6 +198,7 @@ class _Call:
             },
             in_place=in_place,
             work=cuda.Work(tables, [x.param.size for x in measured if not has_terms], sums),
+            cpu_only=any(leaf.scales_slices for leaf in self.leaves),
         )
 
         rest, outcomes, ratios = iter(arrays), [], []
@@ -226,6 +232,6 @@ def _flags(
     bits = (
         *(leaf.master is not None, is_sparse, traits.decays, traits.has_ratio),
         *(traits.is_clipped, traits.rounds_clipped, has_runs, wants_change, wants_ratio),
-        *(traits.by_row, has_terms),
+        *(traits.by_row, has_terms, leaf.scales_slices),
     )
     return sum(bit << position for position, bit in enumerate(bits))

@@ -12,7 +12,13 @@ from jax.tree_util import keystr
 
 from jaxopt_kernels._src.backend import cuda, dispatch, library
 from jaxopt_kernels._src.base.arguments import as_dtype
-from jaxopt_kernels._src.base.collectives import any_shard, marked_varying, split_axes, varying_axes
+from jaxopt_kernels._src.base.collectives import (
+    any_shard,
+    marked_varying,
+    require_axis_name,
+    split_axes,
+    varying_axes,
+)
 from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient, real_dtype
 from jaxopt_kernels._src.base.numerics import sqrt, square
 from jaxopt_kernels._src.base.types import Axes, AxisName, Path, PyTree, Scalar, Split
@@ -41,6 +47,7 @@ def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> jax.Array:
     Args:
         tree: A pytree of arrays and `RowSparse`s.
         axis_name: The mapped axis over which leaves are split. All its shards get one answer.
+            With (), each gets its own.
 
     Returns:
         A boolean scalar.
@@ -49,7 +56,15 @@ def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> jax.Array:
     >>> bool(jk.all_finite({"w": jnp.array([1.0, jnp.inf])}))
     False
     """
-    return ~any_shard(any_nonfinite(nonzero_parts(tree), "auto"), axis_name)
+    arrays = nonzero_parts(tree)
+    require_whole(arrays, axis_name, "all_finite", "The finite check")
+    return ~any_shard(any_nonfinite(arrays, "auto"), axis_name)
+
+
+def require_whole(arrays: Arrays, axis_name: AxisName, owner: str, what: str) -> None:
+    """Refuses split leaves, unless `owner` was given an `axis_name`."""
+    for path, x in arrays if jax.sharding.get_abstract_mesh().manual_axes else ():
+        require_axis_name(axis_name, owner, f"{what} of grads{keystr(path)}", x)
 
 
 def any_nonfinite(arrays: Arrays, backend: str) -> jax.Array:

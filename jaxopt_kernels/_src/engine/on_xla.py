@@ -13,7 +13,7 @@ from jaxopt_kernels._src.backend import xla_cpu
 from jaxopt_kernels._src.base.arguments import as_dtype, is_known
 from jaxopt_kernels._src.base.dtypes import negative_zero, real_dtype
 from jaxopt_kernels._src.base.sharding import with_result_like
-from jaxopt_kernels._src.base.types import Skip
+from jaxopt_kernels._src.base.types import Scalar, Skip
 from jaxopt_kernels._src.engine import storage
 from jaxopt_kernels._src.engine.idling import missed
 from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored, Visit
@@ -141,12 +141,15 @@ def _widened(step: Step, leaf: Stored) -> Leaf:
         grad_values=unless_skipped(step.skip, grad, 0),
         grad_ids=leaf.grad_ids,
         slots=_wide_slots(step, leaf),
-        lr=step.lr
-        if is_known(leaf.lr_scale, 1)
-        else step.lr * as_dtype(leaf.lr_scale, step.t.dtype),
+        lr=step.lr if is_known(leaf.lr_scale, 1) else step.lr * _lr_scale(step, leaf),
         weight_decay=step.weight_decay if traits.decays else 0.0,
         by_row=traits.by_row,
     )
+
+
+def _lr_scale(step: Step, leaf: Stored) -> Scalar:
+    scale = as_dtype(leaf.lr_scale, step.t.dtype)
+    return jnp.expand_dims(scale, range(1, leaf.param.ndim)) if leaf.scales_slices else scale
 
 
 def _wide_slots(step: Step, leaf: Stored) -> dict[str, jax.Array]:
@@ -205,7 +208,8 @@ def _change(rule: Rule, leaf: Leaf, ratio: jax.Array | None) -> jax.Array:
 def _move(step: Step, leaf: Stored, change: jax.Array) -> storage.Moved:
     held = step.skip
     if isinstance(leaf.lr_scale, jax.Array) or leaf.lr_scale == 0:
-        held = jnp.logical_or(leaf.lr_scale == 0, False if held is None else held)
+        scale = _lr_scale(step, leaf) if leaf.scales_slices else leaf.lr_scale
+        held = jnp.logical_or(scale == 0, False if held is None else held)
     return storage.move(
         leaf.param, leaf.master, change, noise=step.noise(leaf), skip=held, apply=step.apply
     )

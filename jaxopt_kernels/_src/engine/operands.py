@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxopt_kernels._src.base.collectives import split_axes, surely_split_axes
-from jaxopt_kernels._src.base.dtypes import compute_dtype, real_dtype
+from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit, real_dtype
 from jaxopt_kernels._src.base.types import Axes, AxisName, Scalar, Skip
 from jaxopt_kernels._src.engine.norms import Clip
 from jaxopt_kernels._src.engine.rounding import Noise
@@ -35,7 +35,7 @@ class Stored:
     param: jax.Array
     grad_values: jax.Array
     grad_ids: jax.Array | None
-    lr_scale: Scalar
+    lr_scale: Scalar  # Or a vector along axis 0.
     traits: Traits = dataclasses.field(metadata={"static": True})
     row_steps: jax.Array | None  # If it catches up, the step that each row stands at.
 
@@ -43,6 +43,16 @@ class Stored:
     def dtype(self) -> np.dtype:
         """The dtype of its arithmetic."""
         return compute_dtype(self.param.dtype)
+
+    @property
+    def scales_slices(self) -> bool:
+        return np.ndim(self.lr_scale) > 0
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether it keeps anything in 16 bits alone."""
+        kept = *self.slots, self.param if self.master is None else self.master
+        return any(is_16_bit(x.dtype) for x in kept)
 
     @property
     def rounds_slots(self) -> bool:
@@ -125,7 +135,7 @@ class Step:
     t: jax.Array
     clip: Clip | None
     skip: Skip
-    noise_key: jax.Array | None  # None unless rounding is stochastic.
+    noise_key: jax.Array | None  # None unless something is rounded stochastically.
     apply: bool  # Whether parameters move here. Otherwise the caller asks for updates.
     axis_name: AxisName = dataclasses.field(metadata={"static": True})
 

@@ -10,11 +10,12 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.arguments import as_dtype, is_known
-from jaxopt_kernels._src.base.masks import resolve_scales
-from jaxopt_kernels._src.base.types import Grads, Params, PyTree, Scalar, Skip, State
+from jaxopt_kernels._src.base.collectives import bound_axes, require_axis_name
+from jaxopt_kernels._src.base.types import AxisName, Grads, Params, PyTree, Scalar, Skip, State
 from jaxopt_kernels._src.engine import (
     gradients,
     groups,
+    lr_scales,
     members,
     rounding,
     skipping,
@@ -60,6 +61,7 @@ class Optimizer(Stepper):
         tree = ParamTree(params, in_device_memory=True)
         has_rows = tree.leaves and any(slot.by_row for slot in self.rule.slots().values())
         by_row = self.row_mask.resolve(params) if has_rows else [False] * len(tree.leaves)
+        lr_scales.check_vectors(self.options.lr_scale, params, tree)
         return states.initial(self.rule, self.options, tree, by_row)
 
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
@@ -76,7 +78,9 @@ class Optimizer(Stepper):
         lag = lag or Lag([None] * len(tree.leaves), None)
         leaves = self._leaves(tree, params, prepared, state, lag)
         skip = skipping.should_skip(call.skip_update, prepared.nonfinite, options.axis_name)
-        step_in = self._steps(count, options.rate(count), prepared.clip, skip, call.apply)
+        step_in = self._steps(
+            leaves, count, options.rate(count), prepared.clip, skip, call.apply, options.axis_name
+        )
         results, state, lag, ratios = self._run_leaves(
             groups.step, step_in, tree, dict(enumerate(leaves)), state, lag
         )
@@ -99,24 +103,32 @@ class Optimizer(Stepper):
             for i, x in enumerate(tree.leaves)
         ]
         leaves = self._leaves(tree, params, Prepared(grads, None), state, lag)
-        step_in = self._steps(skipping.counter(state, "count"), 0.0, None, None, apply=True)
-        chosen = {i: leaves[i] for i in listed}
+        chosen, count = {i: leaves[i] for i in listed}, skipping.counter(state, "count")
+        # Outside the steps' `shard_map`, the tables are whole.
+        axis_name = bound_axes(self.options.axis_name)
+        step_in = self._steps(list(chosen.values()), count, 0.0, None, None, True, axis_name)
         return self._run_leaves(tables.catch_up, step_in, tree, chosen, state, lag)[:3]
 
     def _steps(
-        self, count: jax.Array, lr: Scalar, clip: Clip | None, skip: Skip, apply: bool
+        self,
+        leaves: list[Stored],
+        count: jax.Array,
+        lr: Scalar,
+        clip: Clip | None,
+        skip: Skip,
+        apply: bool,
+        axis_name: AxisName,
     ) -> Callable[[np.dtype], Step]:
-        options = self.options
-        key = rounding.step_key(options.seed, count) if options.stochastic_rounding else None
+        options, weight_decay = self.options, self.options.decay(count)
+        is_noisy = options.stochastic_rounding and any(x.is_rounded for x in leaves)
+        key = rounding.step_key(options.seed, count) if is_noisy else None
 
         @functools.cache
         def step_in(dtype: np.dtype) -> Step:
             cast = functools.partial(as_dtype, dtype=dtype)
-            rule, rate, decay, scale = jax.tree.map(
-                cast, (self.rule, lr, options.weight_decay, clip)
-            )
+            rule, rate, decay, scale = jax.tree.map(cast, (self.rule, lr, weight_decay, clip))
             t = count.astype(dtype) + 1
-            return Step(rule, rate, decay, t, scale, skip, key, apply, options.axis_name)
+            return Step(rule, rate, decay, t, scale, skip, key, apply, axis_name)
 
         return step_in
 
@@ -136,7 +148,7 @@ class Optimizer(Stepper):
             step_in,
             list(leaves.values()),
             [f"{self.name} on params{keystr(tree.paths[i])}" for i in leaves],
-            self.options,
+            self.backend,
             lag.past,
             [None if lag.row_steps[i] is None else int(places[i]) for i in leaves],
         )
@@ -146,8 +158,7 @@ class Optimizer(Stepper):
             return [part(new[i]) if i in new else x for i, x in enumerate(old)]
 
         def field(name: str, part: Callable[[Outcome], PyTree]) -> PyTree:
-            old = tree.structure.flatten_up_to(getattr(state, name))
-            return tree.structure.unflatten(with_new(old, part))
+            return tree.field(with_new(tree.flatten(name, getattr(state, name), ""), part))
 
         def slot(k: int) -> Callable[[Outcome], jax.Array]:
             return lambda x: x.slots[k]
@@ -167,7 +178,7 @@ class Optimizer(Stepper):
         in_row_mask = self.row_mask.resolve(params)
         slots = states.read_slots(self.rule, options, tree, in_row_mask, state)
         decays, ratios = self.decays(params), self.ratio_mask.resolve(params)
-        scales = resolve_scales(options.lr_scale, params)
+        scales = lr_scales.resolve(options.lr_scale, params, tree)
         leaves: list[Stored] = []
         for i, (param, grad) in enumerate(zip(tree.leaves, prepared.leaves, strict=True)):
             has_ratio = ratios[i] and param.size > 0
@@ -178,8 +189,13 @@ class Optimizer(Stepper):
                 by_row=pools or (has_ratio and in_row_mask[i] and param.ndim > 0),
                 is_clipped=grad.is_clipped,
                 rounds_clipped=prepared.rounds_clipped,
-                path_hash=rounding.path_hash(tree.paths[i]) if options.stochastic_rounding else 0,
+                path_hash=rounding.path_hash(tree.paths[i]),
             )
+            if has_ratio and not traits.by_row:
+                what = f"The trust ratio of params{keystr(tree.paths[i])}"
+                require_axis_name(options.axis_name, self.name, what, param, grad.values)
+            if grad.terms or lag.row_steps[i] is not None:
+                lr_scales.require_number(tree.paths[i], scales[i])
             parts = slots[i], masters[i], param, grad.values, grad.ids, scales[i], traits
             if terms := grad.terms:
                 form = terms.sources, terms.weights, terms.columns, grad.is_merged

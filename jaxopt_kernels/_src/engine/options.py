@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -10,8 +10,10 @@ from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.base import arguments, masks
-from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, NORM_LIMIT, SCHEDULED_RATE
+from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, NORM_LIMIT, SCHEDULED
 from jaxopt_kernels._src.base.types import AxisName, Mask, Params, Scalar, Scales
+
+Scheduled: TypeAlias = Scalar | Callable[[jax.Array], ArrayLike]
 
 
 class NamedMask(NamedTuple):
@@ -30,8 +32,8 @@ class NamedMask(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    learning_rate: Scalar | Callable[[jax.Array], ArrayLike]
-    weight_decay: Scalar
+    learning_rate: Scheduled
+    weight_decay: Scheduled
     weight_decay_mask: NamedMask
     skip_nonfinite: bool
     master_weights: bool
@@ -46,19 +48,17 @@ class Options:
     @classmethod
     def among(cls, given: Mapping[str, Any]) -> Self:
         """Picks them from a factory's `locals()`. Its signature must spell them out for optax."""
-        rate, limit = given["learning_rate"], given["max_grad_norm"]
+        limit = given["max_grad_norm"]
         dispatch.check_backend(given["backend"])
         return cls(
-            learning_rate=rate
-            if callable(rate)
-            else arguments.number("learning_rate", rate, NON_NEGATIVE),
-            weight_decay=arguments.number("weight_decay", given["weight_decay"], NON_NEGATIVE),
+            learning_rate=_checked("learning_rate", given["learning_rate"]),
+            weight_decay=_checked("weight_decay", given["weight_decay"]),
             weight_decay_mask=NamedMask.checked(
                 "weight_decay_mask", given["weight_decay_mask"], default=True
             ),
             skip_nonfinite=arguments.flag("skip_nonfinite", given["skip_nonfinite"]),
             master_weights=arguments.flag("master_weights", given["master_weights"]),
-            state_dtype=arguments.optional_float_dtype("state_dtype", given["state_dtype"]),
+            state_dtype=arguments.state_dtype(given["state_dtype"]),
             stochastic_rounding=arguments.flag("stochastic_rounding", given["stochastic_rounding"]),
             seed=arguments.seed(given["seed"]),
             axis_name=given["axis_name"],
@@ -68,7 +68,17 @@ class Options:
         )
 
     def rate(self, count: jax.Array) -> Scalar:
-        if not callable(self.learning_rate):
-            return self.learning_rate
-        name = "The learning_rate schedule's value"
-        return arguments.number(name, self.learning_rate(count), SCHEDULED_RATE)
+        return _at("learning_rate", self.learning_rate, count)
+
+    def decay(self, count: jax.Array) -> Scalar:
+        return _at("weight_decay", self.weight_decay, count)
+
+
+def _checked(name: str, value: Any) -> Scheduled:
+    return value if callable(value) else arguments.number(name, value, NON_NEGATIVE)
+
+
+def _at(name: str, value: Scheduled, count: jax.Array) -> Scalar:
+    if not callable(value):
+        return value
+    return arguments.number(f"The {name} schedule's value", value(count), SCHEDULED)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._src.base.dtypes import real_dtype
+from jaxopt_kernels._src.base.sharding import beside
 from jaxopt_kernels._src.base.types import Scalar, State
 from jaxopt_kernels._src.engine import storage
 from jaxopt_kernels._src.engine.options import Options
@@ -21,11 +22,11 @@ def initial(rule: Rule, options: Options, tree: ParamTree, by_row: list[bool]) -
     fields["master"] = storage.initial_masters(tree, options.master_weights)
     for name, slot in rule.slots().items():
         pairs = zip(tree.leaves, _slot_types(slot, options, tree, by_row), strict=True)
-        fields[name] = tree.structure.unflatten(full(*pair, slot.initial) for pair in pairs)
+        fields[name] = tree.field([full(*pair, slot.initial) for pair in pairs])
     if LOGGED_RATIOS in fields:
         # Never empty: orbax refuses to save an array without elements.
         fields[LOGGED_RATIOS] = jnp.zeros(max(len(tree.leaves), 1), jnp.float32)
-    return rule.state_type(**fields)
+    return beside(tree.leaves, rule.state_type(**fields))
 
 
 def read_slots(

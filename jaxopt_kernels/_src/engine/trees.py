@@ -9,6 +9,8 @@ import numpy as np
 from jax.tree_util import keystr
 from jax.typing import ArrayLike
 
+from jaxopt_kernels._src.base import boxes
+from jaxopt_kernels._src.base.arguments import NO_FLOAT16_STATE
 from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient
 from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree
 from jaxopt_kernels._src.engine.no_master import NoMaster
@@ -68,6 +70,17 @@ def _in_device_memory(x: jax.Array) -> jax.Array:
     return x if jax.typeof(x).memory_space == device else jax.device_put(x, device)
 
 
+def _require_device_memory(name: str, path: Path, leaf: PyTree) -> None:
+    """JAX has no arithmetic there, and aborts if such an array is donated for one that has."""
+    for x in jax.tree.leaves(leaf):
+        if isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host:
+            raise ValueError(
+                f"{name}{keystr(path)} is in host memory, where it cannot be stepped. Move it with "
+                "jax.device_put(x, jax.memory.Space.Device) first. To keep it there between steps, "
+                "do so inside the jitted step, and give that step out_shardings in host memory."
+            )
+
+
 class ParamTree:
     """The leaves of `params`, against which other trees are checked."""
 
@@ -84,6 +97,9 @@ class ParamTree:
         self.leaves = [self._as_array("params", path, leaf) for path, leaf in keyed]
         if in_device_memory:
             self.leaves = list(map(_in_device_memory, self.leaves))
+        elif not allow_frozen:
+            for path, leaf in zip(self.paths, self.leaves, strict=True):
+                _require_device_memory("params", path, leaf)
 
     def grads(self, grads: Grads) -> list[Any]:
         fix = "Pass the gradient taken with respect to these params; it is never broadcast."
@@ -91,6 +107,9 @@ class ParamTree:
         arrays = []
         for path, param, leaf in zip(self.paths, self.leaves, leaves, strict=True):
             grad: Any = leaf if is_sparse(leaf) else self._as_array("grads", path, leaf)
+            _require_device_memory("grads", path, grad)
+            if is_sparse(grad):  # Even if it may be frozen, it is not.
+                _require_device_memory("params", path, param)
             if is_sparse(grad) and grad.shape != param.shape:
                 raise ValueError(
                     f"grads{keystr(path)} is a RowSparse with num_rows={grad.num_rows} and rows "
@@ -124,11 +143,14 @@ class ParamTree:
             self.paths, self.leaves, arrays, types, strict=True
         ):
             found = None if array is None else ArrayType(array.shape, array.dtype)
+            if found and expected and found.dtype == jnp.float16 and name != "master":
+                raise TypeError(f"state.{name}{keystr(path)} is float16. {NO_FLOAT16_STATE}")
             if found != expected:
                 raise ValueError(
                     f"state.{name}{keystr(path)} is {found}, but its {param.dtype} parameter "
                     f"needs {expected}. {fix if None in (found, expected) else _OTHER_STATE}"
                 )
+            _require_device_memory(f"state.{name}", path, array)
         return arrays
 
     def masters(self, tree: PyTree, dtypes: list[np.dtype | None]) -> list[jax.Array | None]:
@@ -141,7 +163,19 @@ class ParamTree:
         try:
             return self.structure.flatten_up_to(tree)
         except ValueError:
+            pass
+        try:  # The boxes of a field by row have shorter annotations.
+            bare: Any = jax.tree.structure(boxes.unboxed(self.structure.unflatten(self.leaves)))
+            return bare.flatten_up_to(boxes.unboxed(tree))
+        except ValueError:
             return self._flatten_alike(name, tree, fix)
+
+    def field(self, leaves: Sequence[PyTree]) -> PyTree:
+        """A field of a state, from what it holds for each parameter. That may be by row."""
+        tree = self.structure.unflatten(leaves)
+        pairs = zip(leaves, self.leaves, strict=True)
+        by_row = any(getattr(x, "ndim", param.ndim) < param.ndim for x, param in pairs)
+        return boxes.annotated_by_rank(tree) if by_row else tree
 
     def compute_dtypes(self) -> list[np.dtype]:
         return [compute_dtype(leaf.dtype) for leaf in self.leaves]

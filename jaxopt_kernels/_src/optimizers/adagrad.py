@@ -9,7 +9,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, flag, number
 from jaxopt_kernels._src.base.masks import guard_mask_functions
 from jaxopt_kernels._src.base.numerics import square
-from jaxopt_kernels._src.base.types import AxisName, LearningRate, Mask, Params, Scalar, Scales
+from jaxopt_kernels._src.base.types import (
+    AxisName,
+    LearningRate,
+    Mask,
+    Params,
+    Scalar,
+    Scales,
+    WeightDecay,
+)
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import NamedMask, Options
 from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
@@ -61,12 +69,12 @@ def adagrad(
     *,
     eps_in_sqrt: bool = True,
     rowwise_mask: Mask = None,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: WeightDecay = 0.0,
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
     state_dtype: DTypeLike | None = None,
-    stochastic_rounding: bool = False,
+    stochastic_rounding: bool = True,
     seed: ArrayLike = 0,
     axis_name: AxisName = None,
     backend: str = "auto",
@@ -86,20 +94,22 @@ def adagrad(
         rowwise_mask: The leaves that keep one s for each slice of axis 0, which gains that row's
             mean g²: a pytree (or prefix) of booleans, or a function of the params that returns
             one. By default, none.
-        weight_decay: wd, added to the gradient.
+        weight_decay: wd, added to the gradient: a number, or a schedule like the rate's.
         weight_decay_mask: The leaves that decay. By default, all.
         skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
         master_weights: Step 16-bit parameters through a float32 copy.
-        state_dtype: The dtype in which state is stored. By default, float32 or wider.
+        state_dtype: The dtype of the state, such as bfloat16. By default, float32 or wider.
         stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
-            small steps count on average. With masters and float32 state, there is nothing to round.
+            small steps count on average. If False, round to nearest, which loses them.
         seed: Chooses the noise of stochastic rounding.
-        axis_name: The `shard_map` axis over which leaves are split, and norms summed.
+        axis_name: The `shard_map` axis over which leaves are split, and norms summed. () says that
+            the shards are independent.
         backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
             where none does.
         max_grad_norm: Clip the gradients to this global norm first, without writing them.
         lr_scale: Multiplies each leaf's rate: a pytree (or prefix) of numbers, or a function of the
-            params that returns one. At 0 a leaf keeps its bits, and only its state advances.
+            params that returns one. A vector has a number for each slice of axis 0, as for stacked
+            layers. At 0 a leaf or slice keeps its bits, and only its state advances.
 
     Returns:
         A transformation whose state is an `AdagradState`.

@@ -10,7 +10,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, POSITIVE, optional_number
 from jaxopt_kernels._src.base.masks import guard_mask_functions
 from jaxopt_kernels._src.base.numerics import square
-from jaxopt_kernels._src.base.types import AxisName, LearningRate, Mask, Params, Scalar, Scales
+from jaxopt_kernels._src.base.types import (
+    AxisName,
+    LearningRate,
+    Mask,
+    Params,
+    Scalar,
+    Scales,
+    WeightDecay,
+)
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import NamedMask, Options
 from jaxopt_kernels._src.engine.rule import Leaf, pytree
@@ -66,7 +74,7 @@ def lamb(
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-6,
     *,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: WeightDecay = 0.0,
     weight_decay_mask: Mask = None,
     trust_ratio_mask: Mask = None,
     min_trust_ratio: ArrayLike | None = None,
@@ -75,7 +83,7 @@ def lamb(
     skip_nonfinite: bool = False,
     master_weights: bool = True,
     state_dtype: DTypeLike | None = None,
-    stochastic_rounding: bool = False,
+    stochastic_rounding: bool = True,
     seed: ArrayLike = 0,
     axis_name: AxisName = None,
     backend: str = "auto",
@@ -93,7 +101,7 @@ def lamb(
         b1: The share of m that is kept.
         b2: The share of v that is kept.
         eps: Keeps the denominator above 0. With eps = 0, 0/0 is 0.
-        weight_decay: wd.
+        weight_decay: wd: a number, or a schedule like the rate's.
         weight_decay_mask: The leaves that decay: a pytree (or prefix) of booleans, or a function
             of the params that returns one. By default, all.
         trust_ratio_mask: The leaves that get a trust ratio; the others have r = 1. By default, all.
@@ -103,16 +111,18 @@ def lamb(
             or the rows of a table. By default, none.
         skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
         master_weights: Step 16-bit parameters through a float32 copy.
-        state_dtype: The dtype in which state is stored. By default, float32 or wider.
+        state_dtype: The dtype of the state, such as bfloat16. By default, float32 or wider.
         stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
-            small steps count on average. With masters and float32 state, there is nothing to round.
+            small steps count on average. If False, round to nearest, which loses them.
         seed: Chooses the noise of stochastic rounding.
-        axis_name: The `shard_map` axis over which leaves are split, and norms summed.
+        axis_name: The `shard_map` axis over which leaves are split, and norms summed. () says that
+            the shards are independent.
         backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
             where none does.
         max_grad_norm: Clip the gradients to this global norm first, without writing them.
         lr_scale: Multiplies each leaf's rate: a pytree (or prefix) of numbers, or a function of the
-            params that returns one. At 0 a leaf keeps its bits, and only its state advances.
+            params that returns one. A vector has a number for each slice of axis 0, as for stacked
+            layers. At 0 a leaf or slice keeps its bits, and only its state advances.
 
     Returns:
         A transformation whose state is a `LambState`.

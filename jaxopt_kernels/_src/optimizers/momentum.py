@@ -11,7 +11,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.base.arguments import BELOW_ONE, FRACTION, POSITIVE, flag, is_known, number
 from jaxopt_kernels._src.base.masks import guard_mask_functions
-from jaxopt_kernels._src.base.types import AxisName, LearningRate, Mask, Params, Scalar, Scales
+from jaxopt_kernels._src.base.types import (
+    AxisName,
+    LearningRate,
+    Mask,
+    Params,
+    Scalar,
+    Scales,
+    WeightDecay,
+)
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
@@ -93,12 +101,12 @@ def momentum(
     nesterov: bool = False,
     dampening: ArrayLike = 0.0,
     lr_in_momentum: bool = True,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: WeightDecay = 0.0,
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
     state_dtype: DTypeLike | None = None,
-    stochastic_rounding: bool = False,
+    stochastic_rounding: bool = True,
     seed: ArrayLike = 0,
     axis_name: AxisName = None,
     backend: str = "auto",
@@ -118,21 +126,23 @@ def momentum(
         dampening: From the second step on, the g that enters v is scaled by 1 - dampening.
         lr_in_momentum: If False, v = β·v + g; p -= lr·v, as in PyTorch and `optax.sgd`.
             The two forms differ whenever the rate changes.
-        weight_decay: wd, added to the gradient.
+        weight_decay: wd, added to the gradient: a number, or a schedule like the rate's.
         weight_decay_mask: The leaves that decay: a pytree (or prefix) of booleans, or a function
             of the params that returns one. By default, all.
         skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
         master_weights: Step 16-bit parameters through a float32 copy.
-        state_dtype: The dtype in which state is stored. By default, float32 or wider.
+        state_dtype: The dtype of the state, such as bfloat16. By default, float32 or wider.
         stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
-            small steps count on average. With masters and float32 state, there is nothing to round.
+            small steps count on average. If False, round to nearest, which loses them.
         seed: Chooses the noise of stochastic rounding.
-        axis_name: The `shard_map` axis over which leaves are split, and norms summed.
+        axis_name: The `shard_map` axis over which leaves are split, and norms summed. () says that
+            the shards are independent.
         backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
             where none does.
         max_grad_norm: Clip the gradients to this global norm first, without writing them.
         lr_scale: Multiplies each leaf's rate: a pytree (or prefix) of numbers, or a function of the
-            params that returns one. At 0 a leaf keeps its bits, and only its state advances.
+            params that returns one. A vector has a number for each slice of axis 0, as for stacked
+            layers. At 0 a leaf or slice keeps its bits, and only its state advances.
 
     Returns:
         A transformation whose state is a `MomentumState`.

@@ -25,7 +25,7 @@ def global_norm(tree: PyTree, *, axis_name: AxisName = None, backend: str = "aut
         tree: A pytree of arrays and `RowSparse`s.
         axis_name: The `shard_map` axis over which leaves are split. Those are summed across it, and
             replicated ones count once. A `RowSparse` that differs between shards is taken for the
-            gradient of a table that is split.
+            gradient of a table that is split. With (), each shard has its own norm.
         backend: "auto", "xla" or "native", as for the optimizers.
 
     Returns:
@@ -36,7 +36,9 @@ def global_norm(tree: PyTree, *, axis_name: AxisName = None, backend: str = "aut
     500.0
     """
     dispatch.check_backend(backend)
-    return norms.norm_of(norms.nonzero_parts(tree), axis_name, backend).times(1.0)
+    arrays = norms.nonzero_parts(tree)
+    norms.require_whole(arrays, axis_name, "global_norm", "The norm")
+    return norms.norm_of(arrays, axis_name, backend).times(1.0)
 
 
 def clip_by_global_norm(
@@ -77,7 +79,9 @@ def clip_by_global_norm(
         for path, grad in keyed:
             if path in tables:
                 gradients.check_split(axis_name, path, tables[path], grad)
-        norm = norms.norm_of(norms.nonzero_parts(grads), axis_name, backend)
+        arrays = norms.nonzero_parts(grads)
+        norms.require_whole(arrays, axis_name, "clip_by_global_norm", "The norm")
+        norm = norms.norm_of(arrays, axis_name, backend)
         clip = norms.clip_to(limit, norm)
 
         def scale(g: PyTree) -> PyTree:

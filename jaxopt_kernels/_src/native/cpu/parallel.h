@@ -26,9 +26,9 @@ struct Chunk {
   int64_t begin, size;
 };
 
-inline void AppendChunks(size_t leaf, int64_t size, std::vector<Chunk>& chunks) {
+inline void AppendChunks(size_t leaf, int64_t size, std::vector<Chunk>& chunks, int64_t first = 0) {
   for (int64_t begin = 0; begin < size; begin += kChunkSize) {
-    chunks.push_back({leaf, begin, std::min(kChunkSize, size - begin)});
+    chunks.push_back({leaf, first + begin, std::min(kChunkSize, size - begin)});
   }
 }
 

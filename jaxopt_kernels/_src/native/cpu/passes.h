@@ -78,11 +78,14 @@ class Passes {
     const size_t i = chunks_[chunk].leaf;
     const Leaf<T>& leaf = step_.leaves[i];
     while (!measures && !progress_[i].has_ratio) std::this_thread::yield();
-    const bool advances = measures || AdvancesLast(leaf), moves = !measures && Moves(leaf);
+    const T scale = leaf.slice_scales ? leaf.slice_scales[chunks_[chunk].begin / leaf.row_size] : 1;
+    const bool advances = measures || AdvancesLast(leaf);
+    const bool moves = !measures && Moves(leaf) && (scale != 0 || leaf.change);
+    if (!advances && !moves) return;
     const bool reads_param = measures || moves || (leaf.Has(kDecays) && rule_.DecayEntersSlots());
     const Pass pass{measures, reads_param, /*reads_grad=*/advances, moves, found_[chunk].edited};
     LaneSums sums;
-    TileWalk<T> walk(max_isa_, step_, leaf, pass, measures ? 1 : step_.summary[i]);
+    TileWalk<T> walk(max_isa_, step_, leaf, pass, measures ? 1 : scale * step_.summary[i]);
     const bool edited = cover_.Walk(chunks_[chunk], pass, walk, [&](const auto& tile) {
       if (measures) return measuring_->AdvanceAndMeasure(tile, sums);
       if (advances && moves) return rule_.AdvanceAndMove(tile);

@@ -14,8 +14,13 @@ struct AllElements {
     return elements;
   }
 
-  void AppendChunks(size_t leaf, std::vector<Chunk>& chunks) const {
-    jk::AppendChunks(leaf, step.leaves[leaf].size(), chunks);
+  // A chunk has one rate, so it ends with its slice if that has a scale of its own.
+  void AppendChunks(size_t i, std::vector<Chunk>& chunks) const {
+    const Leaf<T>& leaf = step.leaves[i];
+    const int64_t run = leaf.slice_scales ? leaf.row_size : leaf.size();
+    for (int64_t begin = 0; begin < leaf.size(); begin += run) {
+      jk::AppendChunks(i, run, chunks, begin);
+    }
   }
 
   template <typename OnTile>

@@ -2,7 +2,8 @@
 //
 // Operands: numbers, [noise key], [each leaf's lr_scale], [each leaf's two sums], [two counts of
 // steps, and each leaf's history]; then for each leaf
-//   its parameter, [master], slots, [its rows' steps], gradient, [run starts].
+//   its parameter, [master], slots, [its rows' steps], gradient, [run starts], [its slices'
+//   scales].
 // A gradient is dense; or ascending ids and their rows; or, in a call that goes by row, terms.
 // Results: each leaf's ratio, its two sums in phase kMeasure, or its products in phase kCatchUp;
 // then for each leaf
@@ -34,6 +35,7 @@ enum LeafFlags : int64_t {
   kWantsRatio = 256,
   kByRow = 512,  // Its slots have one value for each row.
   kHasTerms = 1024,
+  kScalesSlices = 2048,  // Its lr_scale is a vector along axis 0. Only for a CPU.
 };
 
 template <typename T>
@@ -47,6 +49,7 @@ struct Leaf {
   const int32_t* ids = nullptr;
   // A shard is equally long runs of the whole leaf. Noise follows the index in the whole.
   const uint32_t* run_starts = nullptr;
+  const T* slice_scales = nullptr;
   uint32_t salts[1 + kMaxSlots] = {};  // The parameter's, then each slot's.
   // These two follow from the values of operands, which only a CPU's kernel can read here.
   uint32_t noise_keys[1 + kMaxSlots] = {};
@@ -92,6 +95,10 @@ struct Leaf {
     if (Has(kHasRuns)) {
       run_starts = call.Input<uint32_t>(run_count = call.NextSize());
       call.Require(!size() || (run_count && size() % run_count == 0), "the runs do not fit a leaf");
+    }
+    if (Has(kScalesSlices)) {
+      call.Require(!Has(kHasTerms), "a leaf that goes by row has one lr_scale");
+      slice_scales = call.Input<T>(rows);
     }
     if (Has(kWantsChange)) change = call.Output<T>(size());
     if (Has(kWantsRatio)) ratio = call.Output<T>(1);
