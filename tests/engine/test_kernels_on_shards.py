@@ -76,7 +76,7 @@ def test_clipping_under_shard_map(mesh, check_vma):
 
 def test_lazy_rows_runs_its_kernels_under_shard_map(mesh):
     def train(table, backend):
-        tx = jk.lazy_rows(jk.lamb(0.1, backend=backend))
+        tx = jk.lazy_rows(jk.lamb(0.1, axis_name="i", backend=backend))
         return jk.step(tx, jk.RowSparse([1, 1], table, 2), tx.init(table), table)[0]
 
     native, xla = (

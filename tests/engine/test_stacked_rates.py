@@ -159,6 +159,19 @@ def test_a_lazy_table_refuses_a_vector(wrap, step):
         run(wrap(jk.adamw(0.1, lr_scale=SCALES)), PARAMS, [grad], step)
 
 
+def test_so_it_does_one_that_a_function_returns_inside_a_chain():
+    tx = jk.lazy_rows(optax.chain(optax.clip(1.0), jk.adamw(0.1, lr_scale=lambda _: SCALES)))
+    with pytest.raises(ValueError, match="table's length"):
+        run(tx, PARAMS, [jk.RowSparse([3, 3, 3, 2], np.ones((4, 2, 6)), 4)])
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optax.chain(optax.clip(1.0), tx)])
+def test_layers_beside_a_lazy_table_take_one(wrap):
+    tx = jk.lazy_rows(wrap(jk.momentum(1.0, lr_scale=[1, SCALES])))
+    grads = [jk.RowSparse([1], [1.0], 3), jnp.ones(4)]
+    assert_close(run(tx, [jnp.zeros(3), jnp.zeros(4)], [grads])[0], [np.array([0, -1, 0]), -SCALES])
+
+
 @pytest.mark.parametrize(
     ("scales", "message"),
     [
