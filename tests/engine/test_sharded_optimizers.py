@@ -295,6 +295,9 @@ SUMS = {
     "ratio": stepping(jk.lamb),
     "ratio_by_update": stepping(jk.lamb, update_and_apply, backend="xla"),
     "skip_nonfinite": stepping(jk.momentum, skip_nonfinite=True),
+    "skip_together": stepping(
+        lambda lr, axis_name: jk.skip_together(optax.sgd(lr), axis_name=axis_name)
+    ),
     "global_norm": lambda x, axis_name: x / jk.global_norm(x, axis_name=axis_name),
     "clip": lambda x, axis_name: jk.clip_by_global_norm(1, axis_name=axis_name).update(x, ())[0],
     "all_finite": lambda x, axis_name: x * jk.all_finite(x, axis_name=axis_name),
@@ -389,3 +392,16 @@ def test_a_state_restored_onto_an_eager_init_steps_and_compiles_once(
     else:
         params = placed(grid_tree(0), make_mesh(kind, a=2, b=2))
     assert restored_and_stepped(factory(0.1), params, tmp_path, caplog) == 1
+
+
+WRAPPED = {
+    "mixed_precision": jk.mixed_precision(jk.adamw(0.1)),
+    "skip_together": jk.skip_together(optax.adam(0.1)),
+    "catch_up": jk.lazy_rows(jk.lamb(0.1), catch_up=True),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_so_does_a_wrapper_s_state(name, tmp_path, caplog):
+    params = jax.device_put([jnp.ones((64, 2))], NamedSharding(make_mesh(i=2), P("i")))
+    assert restored_and_stepped(WRAPPED[name], params, tmp_path, caplog) == 1

@@ -1,5 +1,7 @@
 """`nnx.Optimizer`, and the annotations that flax puts on a model's arrays."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -119,3 +121,45 @@ def test_state_by_row_under_linen_s_partitioning(mesh, step):
     params, state = jax.jit(lambda p, s: step(tx, p, s, p), out_shardings=shardings)(params, state)
     assert (params["table"].value == 0.5).all()
     assert state.sum_of_squares["table"].names == ("i",)
+
+
+CATCHING_UP = jk.lazy_rows(jk.momentum(0.5, 0.5), catch_up={"table": True, "bias": False})
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [CATCHING_UP, optax.masked(CATCHING_UP, {"table": True, "bias": False})],
+    ids=["bare", "masked"],
+)
+def test_catching_up_under_linen_s_partitioning(mesh, tx):
+    box = functools.partial(linen.Partitioned, names=("i", None))
+    params = {"table": box(jnp.zeros((100, 2))), "bias": box(jnp.zeros((2, 2)))}
+    shardings = linen.get_sharding((params, jax.eval_shape(tx.init, params)), mesh)
+
+    @functools.partial(jax.jit, out_shardings=shardings)
+    def step(params, state, row):
+        grads = params | {"table": box(jk.RowSparse(row[None], jnp.ones((1, 2)), 100))}
+        params, state = jk.step(tx, grads, state, params)
+        return jk.catch_up(CATCHING_UP, state, params)
+
+    state = jax.jit(tx.init, out_shardings=shardings[1])(params)
+    for row in (7, 8):
+        params, state = step(params, state, row)
+    assert params["table"].value[7, 0] == -0.75
+
+
+def test_catching_up_in_an_annotated_nnx_model(mesh):
+    def build():
+        shapes = {"table": (100, 2), "bias": (2, 2)}
+        model = nnx.Dict(
+            {k: nnx.Param(jnp.zeros(s), out_sharding=("i", None)) for k, s in shapes.items()}
+        )
+        tables = jax.tree.map(lambda x: len(x) == 100, nnx.state(model))
+        tx = jk.lazy_rows(jk.momentum(0.5), catch_up=tables)
+        return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    with jax.set_mesh(mesh):
+        model, optimizer = build()
+        train(model, optimizer)
+        nnx.eval_shape(build)
+    assert (model["table"][...] == -0.5).all()

@@ -1,4 +1,4 @@
-"""What a tree of masters holds for a leaf that has none: None, with one exception.
+"""What masters and `row_steps` hold for a leaf that has none: None, with one exception.
 
 Under a mesh, `nnx.eval_shape` asks each variable for its sharding, and fails on one that holds
 None. Checkpoints depend on that None, so a stand-in exists only while that function runs.

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._src.base.dtypes import real_dtype
-from jaxopt_kernels._src.base.sharding import beside
 from jaxopt_kernels._src.base.types import Scalar, State
 from jaxopt_kernels._src.engine import storage
 from jaxopt_kernels._src.engine.options import Options
@@ -26,7 +25,7 @@ def initial(rule: Rule, options: Options, tree: ParamTree, by_row: list[bool]) -
     if LOGGED_RATIOS in fields:
         # Never empty: orbax refuses to save an array without elements.
         fields[LOGGED_RATIOS] = jnp.zeros(max(len(tree.leaves), 1), jnp.float32)
-    return beside(tree.leaves, rule.state_type(**fields))
+    return rule.state_type(**fields)
 
 
 def read_slots(

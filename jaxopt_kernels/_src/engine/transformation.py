@@ -8,6 +8,7 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
+from jaxopt_kernels._src.base.sharding import beside
 from jaxopt_kernels._src.base.types import Grads, Params, Skip, State, Updates
 from jaxopt_kernels._src.engine import composition, members, refusals, skipping
 from jaxopt_kernels._src.rows.row_sparse import refuse_final
@@ -79,7 +80,10 @@ class Stepper(abc.ABC):
         return self._run(grads, state, params, Call(True, skip_update, extra))
 
     def transformation(self) -> Transformation:
-        return Transformation(self.init, self)
+        return Transformation(self._placed_init, self)
+
+    def _placed_init(self, params: Params) -> State:
+        return beside(params, self.init(params))
 
     def _run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         refuse_final(grads)

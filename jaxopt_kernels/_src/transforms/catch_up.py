@@ -10,6 +10,7 @@ import optax
 from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base import origins
+from jaxopt_kernels._src.base.boxes import is_box, unboxed
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.sharding import replicated
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
@@ -72,7 +73,7 @@ def catch_up(
         )
         if around.master is not None:
             inner = inner._replace(master=_members(own.row_steps, around.master))
-    marks = tree.structure.flatten_up_to(own.row_steps)
+    marks = tree.flatten("state.row_steps", own.row_steps, "")
     types = [None if x is None else step_type(p) for x, p in zip(marks, tree.leaves, strict=True)]
     listed = _listed(tree, params, rows, own.row_steps)
     moved, inner, lag = optimizer.catch_up(inner, members, lazy.lag(own, tree, types), listed)
@@ -161,10 +162,10 @@ def _members(row_steps: PyTree, tree: PyTree) -> PyTree:
 
     try:
         return jax.tree.map(
-            lambda own, x: own if is_masked(own) else x,
+            lambda own, x: own if is_masked(unboxed(own)) else x,
             row_steps,
             tree,
-            is_leaf=lambda x: x is None or is_masked(x),
+            is_leaf=lambda x: x is None or is_masked(x) or is_box(x),
         )
     except ValueError as error:
         raise ValueError(

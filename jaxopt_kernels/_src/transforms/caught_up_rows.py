@@ -16,6 +16,7 @@ from jaxopt_kernels._src.engine import skipping
 from jaxopt_kernels._src.engine import state as states
 from jaxopt_kernels._src.engine.catching_up import Past
 from jaxopt_kernels._src.engine.idling import FACTORS
+from jaxopt_kernels._src.engine.no_master import no_master
 from jaxopt_kernels._src.engine.optimizer import Lag, Optimizer
 from jaxopt_kernels._src.engine.options import NamedMask
 from jaxopt_kernels._src.engine.transformation import Call, Result, Stepper, Wrapper
@@ -86,10 +87,9 @@ class CaughtUpRows(Stepper):
         )
         count = max(len(tables), 1)  # orbax refuses to save an array without elements.
         horizon = bookkeeping.horizon(list(map(len, tables)), size)
+        blank = no_master()
         state = state._replace(
-            row_steps=tree.structure.unflatten(
-                like and states.full(x, like, 0) for x, like in pairs
-            ),
+            row_steps=tree.field([states.full(x, like, 0) if like else blank for x, like in pairs]),
             history=jnp.zeros((count, size, horizon), dtype),
         )
         if states.LOGGED_RATIOS not in inner._fields:
@@ -141,9 +141,7 @@ class CaughtUpRows(Stepper):
     def state_of(self, lag: Lag, tree: ParamTree, inner: State) -> CatchUpState:
         assert lag.past is not None
         steps, history, products = lag.past
-        return CatchUpState(
-            steps, tree.structure.unflatten(lag.row_steps), history, products, inner
-        )
+        return CatchUpState(steps, tree.field(lag.row_steps), history, products, inner)
 
     def _refuse_partial(self, tree: ParamTree, grads: Grads, params: Params) -> None:
         given = jax.tree.leaves(grads, is_sparse)

@@ -33,6 +33,7 @@ def skip_together(
         tx: Any optax transformation.
         skip_nonfinite: If False, only `skip_update` skips.
         axis_name: The `shard_map` axis over which leaves are split. Its shards skip together.
+            With (), each skips alone.
 
     Returns:
         A transformation whose state is a `SkipTogetherState`.
@@ -65,7 +66,9 @@ class SkipTogether(Wrapper):
         members.announce(self.skip_nonfinite, members.Rounding(axis_name=self.axis_name))
         nonfinite = None
         if self.skip_nonfinite:
-            nonfinite = norms.any_nonfinite(norms.nonzero_parts(grads), self.backend)
+            arrays = norms.nonzero_parts(grads)
+            norms.require_whole(arrays, self.axis_name, self.name, "The finite check")
+            nonfinite = norms.any_nonfinite(arrays, self.backend)
         skip = skipping.should_skip(call.skip_update, nonfinite, self.axis_name)
         result, inner_state = self.run_inner(grads, state.inner_state, params, call, skip)
         return result, state._replace(
