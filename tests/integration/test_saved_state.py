@@ -1,6 +1,7 @@
 """Checkpoints must keep loading, and must keep their meaning."""
 
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -87,3 +88,22 @@ def test_a_float16_state_steps_once_it_is_cast(backend):
     )
     assert_close(minus(now, before), minus(then, before), 2**-7)
     assert_close(stepped["state"], saved["next"]["state"], 2**-6)
+
+
+@pytest.mark.parametrize(
+    "old",
+    [optax.chain(optax.trace(0.5), jk.adamw(0.25)), jk.lazy_rows(optax.sgd(0.25, 0.5))],
+    ids=["chain", "lazy_rows"],
+)
+def test_the_changelog_moves_a_refused_state_inside_mixed_precision(old):
+    changelog = (FOLDER.parents[2] / "CHANGELOG.md").read_text(encoding="utf-8")
+    names = {"jax": jax, "jnp": jnp}
+    exec(re.search(r"^def inside_mixed_precision.*?(?=^```)", changelog, re.S | re.M)[0], names)
+    params = jnp.ones(4, jnp.bfloat16)
+    saved, wide = (
+        jax.tree.map(lambda x: jnp.full_like(x, 1), old.init(x)) for x in (params, jnp.ones(4))
+    )
+    tx = jk.mixed_precision(old)
+    state = names["inside_mixed_precision"](tx, saved, params)
+    after, state = jk.step(tx, params, state, params)
+    assert_close(jk.master_params(state, after), jk.step(old, jnp.ones(4), wide, jnp.ones(4))[0])

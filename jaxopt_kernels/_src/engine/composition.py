@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_kernels._src.base.collectives import any_shard, surely_split_axes
+from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree, Skip, State, Updates
 from jaxopt_kernels._src.engine import members, norms, refusals, rounding, skipping, widening
 from jaxopt_kernels._src.engine.members import Member, Rounding, by_path
@@ -189,7 +190,8 @@ class _Narrow:
             param, master, change, noise=noise, skip=skip, apply=apply, backend=self.backend
         )
         if apply and path not in self.changed and not is_sparse(change):
-            result = jnp.where(change == 0, param, result)  # So XLA does nothing for a frozen leaf.
+            # With this, XLA does nothing for a frozen leaf.
+            result = jnp.where(sharded_like(change == 0, param), param, result)
         return result, master
 
 

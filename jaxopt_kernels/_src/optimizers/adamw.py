@@ -90,7 +90,12 @@ class AdamW(Rule):
         return AdamIdling(self.moments)
 
     def why_not_catch_up(self, decays: bool) -> str | None:
-        b1, b2 = self.moments[:2]
+        b1, b2, eps = self.moments[:3]
+        if not isinstance(eps, float):
+            return (
+                "eps is traced, so it could change while a row is idle. Pass a number; under "
+                "optax.inject_hyperparams, list it in static_args."
+            )
         if isinstance(b1, float) and isinstance(b2, float) and b1 > b2:
             return (
                 f"with b1 ({b1}) above b2 ({b2}), m outlasts v in an idle row, and its steps have "
