@@ -247,3 +247,34 @@ def test_one_group_s_skip_copies_no_table():
     grads = params | {"b": jk.RowSparse([7], jnp.ones((1, 64)), 100_000)}
     compiled = compiled_step(optax.partition(groups, LABELS), params, grads)
     assert compiled.memory_analysis().temp_size_in_bytes < 100_000
+
+
+def test_one_shard_s_flag_skips_every_stage_on_all_shards(mesh):
+    tx, ones = optax.chain(optax.trace(0.9), descent(1.0, axis_name="i")), jnp.ones(4)
+
+    def step(grads, params):
+        params, state = jk.step(tx, grads, tx.init(params), params, skip_update=(grads > 1).any())
+        return (params, state[0].trace), state[1].skipped
+
+    kept, skipped = sharded(step, mesh, P("i"), (P("i"), P()))(ones.at[0].set(2), ones)
+    assert_same_bits((kept, skipped), ((ones, 0 * ones), jnp.int32(1)))
+
+
+def test_a_member_inside_a_cached_jit_still_skips_everything():
+    inner = descent(1.0, skip_nonfinite=True)
+    jitted = optax.GradientTransformationExtraArgs(inner.init, jax.jit(inner.update))
+    tx = optax.chain(optax.trace(0.5), optax.partition({"a": jitted, "b": descent(1.0)}, LABELS))
+    params = dict.fromkeys(LABELS, jnp.zeros(()))
+    state = tx.init(params)
+    for value in (1, 1, np.nan, 1):
+        params, state = jk.step(tx, {"a": jnp.float32(value), "b": jnp.ones(())}, state, params)
+    assert params == {"a": -4.25, "b": -4.25}
+
+
+def test_a_zero_update_of_another_library_s_leaf_keeps_its_derivative():
+    def moved(rate):
+        tx = optax.partition({"a": jk.adamw(0.1), "b": optax.sgd(rate)}, LABELS)
+        params = dict.fromkeys(LABELS, ONES[0])
+        return jk.step(tx, params, tx.init(params), params)[0]["b"].astype(jnp.float32)
+
+    assert jax.grad(moved)(0.0) == -1

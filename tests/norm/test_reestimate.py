@@ -336,3 +336,28 @@ def test_a_mistake_is_named(message):
     arguments = {"update": update, "stats": STALE, "batches": BATCHES} | MISTAKES[message]
     with pytest.raises((TypeError, ValueError), match=message):
         jk.reestimate_batch_norm(**arguments)
+
+
+def _blended(stats, x):
+    return jk.batch_norm(x, None, None, stats, training=True)[1]
+
+
+def test_moving_the_statistics_does_not_hide_a_second_application():
+    def update(stats, x):
+        return _blended(_blended(jax.device_put(stats, jax.devices()[0]), x), x + 10)
+
+    with pytest.raises(ValueError, match="more than once"):
+        jk.reestimate_batch_norm(update, jk.batch_norm_init(1), [jnp.array([[0.0], [2.0]])])
+
+
+def test_an_update_that_splits_a_key_and_batches_that_list_names():
+    key, x = jax.random.key(0), jnp.array([[0.0], [2.0]])
+
+    def update(stats, batch):
+        nonlocal key
+        key, _ = jax.random.split(key)
+        return _blended(stats, batch["x"])
+
+    batches = [{"x": x, "names": ["a", "b"]}, {"x": x[:1] + 10, "names": ["c"]}]
+    mean, var = jk.reestimate_batch_norm(update, jk.batch_norm_init(1), batches)
+    assert_close((mean, var), (np.array([4]), np.array([56 / 3])), 1e-4)

@@ -32,6 +32,10 @@ def chained(tables, ids):
     return first * sum(index(tables, (first[None, :, 0] > 0) + 0 * ids))
 
 
+def bags(table, ids):
+    return jk.embedding_bag(table, jnp.where((ids >= 0) & (ids < len(table)), ids, -1))
+
+
 MODELS = {
     "concatenate": lambda t, i: jnp.concatenate([jnp.ones((6, 3)), *index(t, i)], 1),
     "reversed": lambda t, i: jnp.concatenate(index(t, i)[::-1], 1),
@@ -41,9 +45,7 @@ MODELS = {
     "stack last": lambda t, i: jnp.stack(index(t, i), -1),
     "twice": lambda t, i: jnp.concatenate(index(t, i) + take(t, i // 2, mode="wrap"), 1),
     "chained": chained,
-    "bags": lambda t, i: jnp.concatenate(
-        list(map(jk.embedding_bag, t, abs(i).reshape(5, 3, 2))), 1
-    ),
+    "bags": lambda t, i: jnp.concatenate(list(map(bags, t, abs(i).reshape(5, 3, 2))), 1),
 }
 
 

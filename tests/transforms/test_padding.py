@@ -323,3 +323,18 @@ def test_a_lazy_stage_before_catching_up_gives_the_dense_result(backend, step):
         table, state = train_step(table, state, grad)
     expected, _ = run(chain(optax.clip(1), jk.adamw(1e-2)), first, densified(grads))
     assert_close(jk.catch_up(catching_up, state, table)[0] - 1, expected - 1, 1e-3)
+
+
+def test_a_member_with_an_axis_name_does_not_hide_the_padding(mesh):
+    def trace(stage):
+        tx = jk.lazy_rows(optax.chain(stage, jk.lamb(0.1, max_grad_norm=1.0, axis_name="i")))
+
+        @jax.shard_map(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+        def step(table):
+            return jk.step(tx, jk.RowSparse([1, 2], table[:2], 32), tx.init(table), table)[0]
+
+        jax.eval_shape(step, jnp.ones((64, 4)))
+
+    trace(optax.clip(0.1))
+    with pytest.raises(ValueError, match="rows of zeros"):
+        trace(optax.clip_by_block_rms(0.1))

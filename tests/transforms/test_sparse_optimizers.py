@@ -390,7 +390,7 @@ def test_a_wrapper_leaves_factored_state_as_it_is_split(wrap):
 def test_the_manual_s_micro_batches_are_summed_in_float32():
     page = (Path(__file__).parents[2] / "docs/sparse.md").read_text(encoding="utf-8")
     names = {"jax": jax, "jnp": jnp, "jk": jk}
-    exec(re.search(r"def is_sparse.*?\n\n\n(?=parts)", page, re.S)[0], names)
+    exec(re.search(r"def is_sparse.*?\n\n\n(?=@jax)", page, re.S)[0], names)
     values = [jnp.full(1, x, jnp.bfloat16) for x in (1, *[2**-8] * 15)]
     parts = [{"dense": x, "table": jk.RowSparse([0], x, 1)} for x in values]
     mean = jax.tree.map(names["mean"], *parts, is_leaf=names["is_sparse"])

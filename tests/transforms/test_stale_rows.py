@@ -255,3 +255,16 @@ def test_a_traced_eps_is_refused():
 
     with pytest.raises(ValueError, match=r"eps is traced.*static_args"):
         jax.eval_shape(step, 1e-8)
+
+
+def test_no_stage_may_follow_adagrad_either():
+    tx = optax.chain(jk.lazy_rows(jk.adagrad(0.1), catch_up=True), jk.lazy_rows(optax.trace(0.9)))
+    with pytest.raises(ValueError, match="must come last"):
+        jk.step(tx, gradient([1]), tx.init(START), START)
+
+
+def test_master_params_checks_each_of_a_stack_of_states():
+    tx = jk.lazy_rows(jk.momentum(0.1), catch_up=True)
+    behind = train(tx, START, BATCHES)
+    tables, states = jax.tree.map(lambda *x: jnp.stack(x), behind, caught_up(tx, *behind))
+    assert list(map(nan_rows, jax.jit(jk.master_params)(states, tables))) == [[2, 3], []]

@@ -59,7 +59,9 @@ def _is_eager(x: PyTree) -> bool:
 def _whole(sharding: Sharding) -> Sharding | None:
     if isinstance(sharding, NamedSharding):
         return NamedSharding(sharding.mesh, jax.P())
-    return SingleDeviceSharding(*sharding.device_set) if sharding.num_devices == 1 else None
+    device, *others = sharding.device_set
+    # What has no place is on the first device already, and stays free to move.
+    return None if others or device == jax.local_devices()[0] else SingleDeviceSharding(device)
 
 
 def shard_count(sharding: NamedSharding) -> int:

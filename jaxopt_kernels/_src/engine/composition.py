@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_kernels._src.base.collectives import any_shard, surely_split_axes
+from jaxopt_kernels._src.base.collectives import any_shard, axis_names, surely_split_axes
 from jaxopt_kernels._src.base.sharding import sharded_like
-from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree, Skip, State, Updates
+from jaxopt_kernels._src.base.types import Axes, Grads, Params, Path, PyTree, Skip, State, Updates
 from jaxopt_kernels._src.engine import members, norms, refusals, rounding, skipping, widening
 from jaxopt_kernels._src.engine.members import Member, Rounding, by_path
 from jaxopt_kernels._src.engine.rounding import Noise
@@ -51,11 +51,11 @@ def run(
     refusals.refuse_changed_catch_up(state, grads, updates)
     narrow = _Narrow.of(heard, state, params, updates, backend)
 
-    found = _found_skip(heard, new_state, state)
-    stands_alone = found is None or _is_one_member(state)
-    if not stands_alone:
+    asked, found = skip, _found_skip(heard, new_state, state)
+    skip = None if asked is None else any_shard(asked, _axes_of(heard))
+    if found is not None and not _is_one_member(state):
         skip, found = _either(skip, found), None
-    if narrow.changed or not stands_alone:
+    if narrow.changed or skip is not asked:
         updates, new_state = attempt(*narrow.shown(grads, state, params), skip)
 
     held = _either(skip, found)
@@ -65,7 +65,7 @@ def run(
         for path, master in masters.items():
             skipping.note_held(skip, master, narrow.masters[path])
     new_state = skipping.skipped_as_one(skip, new_state, state)
-    skipping.note_held(skip, new_state, state)
+    skipping.note_held(asked, new_state, state)
     return result, new_state
 
 
@@ -73,22 +73,26 @@ def _either(skip: Skip, other: Skip) -> Skip:
     return other if skip is None else skip if other is None else skip | other
 
 
+def _axes_of(heard: list[Member]) -> Axes:
+    return tuple(dict.fromkeys(a for x in heard for a in axis_names(x.rounding.axis_name)))
+
+
 def _found_skip(heard: list[Member], new: State, old: State) -> Skip:
     """Whether a member has skipped. None if none would by itself."""
-    checking = [x for x in heard if x.skips_nonfinite]
-    if (heard and not checking) or not skipping.counting_nodes(old):
+    counting = skipping.counting_nodes(old)
+    if not counting or (len(heard) >= len(counting) and not any(x.skips_nonfinite for x in heard)):
         return None
     flags = [skipping.has_counted(new, old)]
-
-    def accumulates(node: State) -> bool:
-        return isinstance(node, optax.MultiStepsState)
-
     # optax.MultiSteps shows its member's state only now and then, and would keep a NaN for good.
-    for node in filter(accumulates, jax.tree.leaves(new, accumulates)):
+    for node in _accumulators(new):
         if skipping.counting_nodes(node):
             nonfinite = norms.any_nonfinite(norms.nonzero_parts(node.acc_grads), "auto")
-            flags.append(any_shard(nonfinite, checking[0].rounding.axis_name if heard else None))
+            flags.append(any_shard(nonfinite, _axes_of(heard)))
     return functools.reduce(jnp.logical_or, flags)
+
+
+def _accumulators(state: State) -> list[optax.MultiStepsState]:
+    return members.parts_of_type(state, optax.MultiStepsState)
 
 
 def _is_one_member(state: State) -> bool:
@@ -122,7 +126,10 @@ class _Narrow:
         changed |= masters.keys() - owners.keys()
         # A leaf that only other libraries' stages step is rounded as the members' leaves are.
         shared = next(iter(owners.values()), Rounding())
-        stored = members.narrow_paths(params) - (owners.keys() - changed)
+        narrow = members.narrow_paths(params)
+        if not _accumulators(state):  # Only those round to the gradient's dtype.
+            changed &= narrow
+        stored = narrow - (owners.keys() - changed)
         counts = (x.steps if "steps" in x._fields else x.count for x in holders)
         roundings = {path: owners.get(path, shared) for path in stored}
         return cls(masters, changed, roundings, sum(counts) if stored else 0, backend)
@@ -142,8 +149,10 @@ class _Narrow:
                 return own
             return own._replace(master=of_changed(lambda *_: None, own.master))
 
+        if _accumulators(state):
+            grads = of_changed(lambda _, g: widening.wide_gradient(g), grads)
         return (
-            of_changed(lambda _, g: widening.wide_gradient(g), grads),
+            grads,
             jax.tree.map(without_masters, state, is_leaf=members.holds_masters),
             of_changed(lambda path, p: widening.wide_param(*self._stored(path, p)), params),
         )
@@ -190,9 +199,17 @@ class _Narrow:
             param, master, change, noise=noise, skip=skip, apply=apply, backend=self.backend
         )
         if apply and path not in self.changed and not is_sparse(change):
-            # With this, XLA does nothing for a frozen leaf.
-            result = jnp.where(sharded_like(change == 0, param), param, result)
+            result = _unless_frozen(result, param, jnp.asarray(change))
         return result, master
+
+
+@jax.custom_jvp
+def _unless_frozen(moved: jax.Array, param: jax.Array, change: jax.Array) -> jax.Array:
+    """`moved`, in a form for which XLA does nothing if it knows that the change is zero."""
+    return jnp.where(sharded_like(change == 0, param), param, moved)
+
+
+_unless_frozen.defjvp(lambda primals, tangents: (_unless_frozen(*primals), tangents[0]))
 
 
 def _with_masters(new: State, old: State, masters: dict[Path, jax.Array]) -> State:

@@ -74,6 +74,11 @@ def holds_masters(node: PyTree) -> bool:
     return "master" in fields and bool(fields & {"consecutive_skips", "inner_state"})
 
 
+def parts_of_type(state: State, kind: type) -> list[State]:
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
 def master_holders(state: State) -> list[State]:
     return list(filter(holds_masters, jax.tree.leaves(state, holds_masters)))
 

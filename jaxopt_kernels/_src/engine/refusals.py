@@ -21,8 +21,8 @@ def refuse_narrow_state(state: State) -> None:
         if is_16_bit(getattr(x, "dtype", None)):
             raise TypeError(
                 f"state{keystr(path)} is {x.dtype}, and another library's transformation rounds it "
-                f"to nearest, so small changes to it would be lost. {WRAP_IT} If you chose that "
-                "dtype, choose float32."
+                f"to nearest, so small changes to it would be lost. If you chose that dtype, "
+                f"choose float32. If it follows from the params: {WRAP_IT}"
             )
 
 

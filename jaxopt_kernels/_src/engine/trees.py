@@ -70,7 +70,7 @@ def _in_device_memory(x: jax.Array) -> jax.Array:
     return x if jax.typeof(x).memory_space == device else jax.device_put(x, device)
 
 
-def _require_device_memory(name: str, path: Path, leaf: PyTree) -> None:
+def require_device_memory(name: str, path: Path, leaf: PyTree) -> None:
     """JAX has no arithmetic there, and aborts if such an array is donated for one that has."""
     for x in jax.tree.leaves(leaf):
         if isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host:
@@ -99,7 +99,7 @@ class ParamTree:
             self.leaves = list(map(_in_device_memory, self.leaves))
         elif not allow_frozen:
             for path, leaf in zip(self.paths, self.leaves, strict=True):
-                _require_device_memory("params", path, leaf)
+                require_device_memory("params", path, leaf)
 
     def grads(self, grads: Grads) -> list[Any]:
         fix = "Pass the gradient taken with respect to these params; it is never broadcast."
@@ -107,9 +107,9 @@ class ParamTree:
         arrays = []
         for path, param, leaf in zip(self.paths, self.leaves, leaves, strict=True):
             grad: Any = leaf if is_sparse(leaf) else self._as_array("grads", path, leaf)
-            _require_device_memory("grads", path, grad)
+            require_device_memory("grads", path, grad)
             if is_sparse(grad):  # Even if it may be frozen, it is not.
-                _require_device_memory("params", path, param)
+                require_device_memory("params", path, param)
             if is_sparse(grad) and grad.shape != param.shape:
                 raise ValueError(
                     f"grads{keystr(path)} is a RowSparse with num_rows={grad.num_rows} and rows "
@@ -150,7 +150,7 @@ class ParamTree:
                     f"state.{name}{keystr(path)} is {found}, but its {param.dtype} parameter "
                     f"needs {expected}. {fix if None in (found, expected) else _OTHER_STATE}"
                 )
-            _require_device_memory(f"state.{name}", path, array)
+            require_device_memory(f"state.{name}", path, array)
         return arrays
 
     def masters(self, tree: PyTree, dtypes: list[np.dtype | None]) -> list[jax.Array | None]:

@@ -25,10 +25,8 @@ def layers_applied_once(
     `variances` has each layer's by its name, and `update` maps a list of them to the new ones.
     """
     inputs = list(variances.values())
-    try:
-        program = jax.make_jaxpr(update)(inputs)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # It reads its batch on the host.
-        program = jax.make_jaxpr(jax.ensure_compile_time_eval()(update))(inputs)
+    # What it does on the host, such as splitting a key or reading its batch, must not be traced.
+    program = jax.make_jaxpr(jax.ensure_compile_time_eval()(update))(inputs)
     results = _follow(program, [{i: 0} for i in range(len(inputs))])
     counts = {name: results[i].get(i, 0) for i, name in enumerate(variances)}
     for name, count in counts.items():
@@ -72,6 +70,8 @@ def _results(equation: JaxprEqn, operands: list[Counts]) -> list[Counts]:
         return _scanned(equation, operands)
     if name in ("jit", "remat2", "shard_map", "closed_call", "custom_jvp_call", "custom_vjp_call"):
         return _follow(params.get("jaxpr", params.get("call_jaxpr")), operands)
+    if name in ("device_put", "optimization_barrier"):
+        return operands
     if name in _ROOTS or equation.primitive.multiple_results:
         return [{} for _ in equation.outvars]
     return [_most(operands)]

@@ -90,7 +90,7 @@ def _with_sizes(
         size = float(weight(batch)) if weight else _length(batch)
         if not 0 <= size < math.inf:
             raise ValueError(f"weight must return the number of samples in a batch, got {size}.")
-        sample = [np.shape(x)[1:] for x in jax.tree.leaves(batch)]
+        sample = [np.shape(x)[1:] for x in jax.tree.leaves(batch) if np.ndim(x)]
         first = first or sample
         if not weight and sample != first:
             raise ValueError(

@@ -1,6 +1,7 @@
 """`lazy_rows` with `catch_up`: its state, its step, and what it refuses."""
 
 import copy
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -101,19 +102,17 @@ class CaughtUpRows(Stepper):
         self.require_state(state, CatchUpState)
         tree = ParamTree(params)
         lag = self.lag(state, tree, self._step_types(tree, params))
-        self._refuse_partial(tree, grads, params)
+        is_table = self.mask.resolve(params)
+        _refuse_partial(tree, grads, is_table)
         result, inner, lag = self.optimizer.advance(grads, state.inner_state, params, call, lag)
+        for update in itertools.compress(jax.tree.leaves(result, is_sparse), is_table):
+            mark(update, Mark.FINAL)
         if lag.past is not None and are_known(grads, state, params):
             pairs = zip(tree.paths, tree.grads(grads), strict=True)
             refuse_stale(state, params, {at: g.ids if is_sparse(g) else None for at, g in pairs})
         if lag.past is None:
             steps = skipping.next_count(inner.consecutive_skips > 0, state.steps)
             return result, state._replace(steps=steps, inner_state=inner)
-        for update, row_steps in zip(
-            jax.tree.leaves(result, is_sparse), lag.row_steps, strict=True
-        ):
-            if row_steps is not None:
-                mark(update, Mark.FINAL)
         return result, self.state_of(lag, tree, inner)
 
     def lag(self, state: CatchUpState, tree: ParamTree, types: list[ArrayType | None]) -> Lag:
@@ -143,17 +142,6 @@ class CaughtUpRows(Stepper):
         steps, history, products = lag.past
         return CatchUpState(steps, tree.field(lag.row_steps), history, products, inner)
 
-    def _refuse_partial(self, tree: ParamTree, grads: Grads, params: Params) -> None:
-        given = jax.tree.leaves(grads, is_sparse)
-        for path, grad, marked in zip(tree.paths, given, self.mask.resolve(params), strict=False):
-            if marked and Mark.PARTIAL in marks_of(grad):
-                raise ValueError(
-                    f"params{keystr(path)} cannot catch up: a stage before it in the chain reads "
-                    "its weights, keeps state for its rows or adds noise, which idle rows would "
-                    "miss. Use the optimizer's own weight_decay and momentum, mask that stage off "
-                    "the table, or leave out catch_up."
-                )
-
     def _step_types(self, tree: ParamTree, params: Params) -> list[ArrayType | None]:
         """The type of each leaf's `row_steps`. Raises unless the marked leaves can catch up."""
         optimizer, marks = self.optimizer, self.mask.resolve(params)
@@ -181,6 +169,18 @@ class CaughtUpRows(Stepper):
             step_type(x) if marked and self.idling else None
             for x, marked in zip(tree.leaves, marks, strict=True)
         ]
+
+
+def _refuse_partial(tree: ParamTree, grads: Grads, is_table: list[bool]) -> None:
+    given = zip(tree.paths, jax.tree.leaves(grads, is_sparse), strict=False)
+    for path, grad in itertools.compress(given, is_table):
+        if Mark.PARTIAL in marks_of(grad):
+            raise ValueError(
+                f"params{keystr(path)} cannot catch up: a stage before it in the chain reads its "
+                "weights, keeps state for its rows or adds noise, which idle rows would miss. Use "
+                "the optimizer's own weight_decay and momentum, mask that stage off the table, or "
+                "leave out catch_up."
+            )
 
 
 def step_type(table: jax.Array) -> ArrayType:

@@ -9,12 +9,12 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit
 from jaxopt_kernels._src.base.types import Grads, Mask, Params, State
-from jaxopt_kernels._src.engine.members import master_holders
+from jaxopt_kernels._src.engine.members import master_holders, parts_of_type
 from jaxopt_kernels._src.engine.optimizer import Lag, Optimizer
 from jaxopt_kernels._src.engine.refusals import refuse_narrow_state
 from jaxopt_kernels._src.engine.skipping import should_skip
 from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
-from jaxopt_kernels._src.engine.trees import ParamTree
+from jaxopt_kernels._src.engine.trees import ParamTree, require_device_memory
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import (
     NARROW_TABLE,
@@ -30,7 +30,6 @@ from jaxopt_kernels._src.transforms.padding import check_padding
 from jaxopt_kernels._src.transforms.state_layout import (
     check_supported,
     owners_of_state,
-    parts_of_type,
     split_like_params,
 )
 
@@ -94,6 +93,7 @@ class LazyRows(Wrapper):
                 mark(update, Mark.PARTIAL)
             return result, state
         refuse_narrow_state(state)
+        require_device_memory("state", (), state)
         if parts_of_type(state, CatchUpState):
             raise ValueError(
                 "lazy_rows cannot wrap a lazy_rows that catches up, which must see whole tables "

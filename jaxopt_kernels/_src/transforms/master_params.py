@@ -50,16 +50,16 @@ def master_params(state: State, params: Params) -> Params:
         wide = widen(path, param)
         if path not in stale:
             return wide
-        return jnp.where(jnp.expand_dims(stale[path], range(1, wide.ndim)), jnp.nan, wide)
+        by_row = jnp.expand_dims(stale[path], range(stale[path].ndim, wide.ndim))
+        return jnp.where(by_row, jnp.nan, wide)
 
     return jax.tree.map_with_path(export, params)
 
 
 def _stale(state: State, params: Params) -> dict[Path, jax.Array]:
     """Each table's stale rows, where they are traced. Known ones raise."""
-    nodes = jax.tree.leaves(state, lambda x: isinstance(x, CatchUpState))
     traced: dict[Path, jax.Array] = {}
-    for own in (x for x in nodes if isinstance(x, CatchUpState)):
+    for own in members.parts_of_type(state, CatchUpState):
         for path, is_stale, _ in stale_rows(own, params):
             if isinstance(is_stale, jax.core.Tracer):
                 traced[path] = is_stale

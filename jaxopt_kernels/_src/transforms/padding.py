@@ -19,7 +19,7 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.base.types import Params, PyTree
+from jaxopt_kernels._src.base.types import Axes, Params, PyTree
 from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.transforms.state_layout import BY_LENGTH
 
@@ -50,9 +50,10 @@ def check_padding(
 ) -> None:
     """Raises if a table's update depends on its zero rows or on its length."""
     # A new thread is outside the caller's traces and meshes, so it computes on plain arrays.
+    axes = jax.sharding.get_abstract_mesh().manual_axes
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         try:
-            affected = pool.submit(_affected_tables, tx, params, tables, extra).result()
+            affected = pool.submit(_affected_tables, tx, params, tables, extra, axes).result()
         except _DependsOnLength:
             raise ValueError(BY_LENGTH) from None
     if affected:
@@ -71,6 +72,7 @@ def _affected_tables(
     params: ParamTree,
     tables: list[int],
     extra: dict[str, Any],
+    axes: Axes,
 ) -> list[int]:
     def shrunk(x: jax.Array) -> jax.Array:
         return jnp.ones([min(n, 2) for n in x.shape], jnp.float32)
@@ -80,7 +82,7 @@ def _affected_tables(
         steps = functools.partial(_two_steps, tx, params, tables, extra, stand_in)
         try:
             with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
-                updates = _run(_programs(steps, [len(params.leaves[i]) for i in tables]), [])
+                updates = _run(_programs(steps, [len(params.leaves[i]) for i in tables], axes), [])
         except _DependsOnLength:
             raise
         except Exception:  # That proves nothing. If `tx` is broken, the real step will say so.
@@ -89,9 +91,11 @@ def _affected_tables(
     return []
 
 
-def _programs(steps: Callable[[list[int]], PyTree], lengths: list[int]) -> list[Program]:
+def _programs(
+    steps: Callable[[list[int]], PyTree], lengths: list[int], axes: Axes
+) -> list[Program]:
     def traced(lengths: list[int]) -> Program:
-        return jax.make_jaxpr(lambda: steps(lengths))()
+        return jax.make_jaxpr(lambda: steps(lengths), axis_env=[(name, 1) for name in axes])()
 
     whole = traced([max(n, _ROWS) for n in lengths])
     try:
@@ -216,6 +220,8 @@ def _evaluate(equation: Equation, inputs: list[Any]) -> list[Any]:
     primitive = equation.primitive
     if not equation.outvars:  # Such as a debug callback.
         return []
+    if primitive.name in ("psum", "pmax", "pmin", "axis_index"):  # There is one shard.
+        return inputs or [np.int32(0)]
     if equation.effects or primitive.name in ("pure_callback", "while"):
         raise NotImplementedError("On made-up numbers, it may do harm or never end.")
     if primitive.name == "random_bits":  # The same for the first rows, whatever the generator.

@@ -1,6 +1,6 @@
 """Finds the rows whose weights catching up would change. Those that it would not are not stale."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -40,17 +40,29 @@ def stale_rows(state: "CatchUpState", params: Params) -> Iterator[StaleRows]:
     # A passage opens with how far a row moves by its weights, and by its velocity or first moment.
     first = isinstance(inner, RMSPropState)
     steps, history = map(jnp.asarray, jax.tree.leaves((state.steps, state.history)))
+    flags: Callable[..., tuple[jax.Array, jax.Array]] = _flags
+    for _ in range(steps.ndim):  # A stack of states, as vmap and pmap leave them.
+        flags = jax.vmap(flags)
     for i, (path, row_steps) in enumerate(jax.tree.leaves_with_path(state.row_steps)):
-        if jnp.shape(tables.get(path, ()))[:1] != row_steps.shape:
+        if jnp.shape(tables.get(path, ()))[: row_steps.ndim] != row_steps.shape:
             raise ValueError(
-                f"state has the steps of {len(row_steps)} rows for params{keystr(path)}, which is "
-                "not a table of that length. Pass the params that this state steps."
+                f"state has the steps of {row_steps.shape[-1]} rows for params{keystr(path)}, "
+                "which is not a table of that length. Pass the params that this state steps."
             )
-        places, is_lost = missed(jnp.asarray(row_steps), steps, history.shape[-1])
-        by_weight, by_moment = passages(history[i, first : first + 2], places)
-        moves = (by_weight != 0) & _has_nonzero(tables[path], places)
-        moves |= (by_moment != 0) & _has_nonzero(moments[path], places)
-        yield StaleRows(path, moves & (row_steps != steps), moves & is_lost)
+        moves = history[..., i, first : first + 2, :]
+        yield StaleRows(
+            path, *flags(steps, moves, jnp.asarray(row_steps), tables[path], moments[path])
+        )
+
+
+def _flags(
+    steps: jax.Array, history: jax.Array, row_steps: jax.Array, table: jax.Array, moment: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    places, is_lost = missed(row_steps, steps, history.shape[-1])
+    by_weight, by_moment = passages(history, places)
+    moves = (by_weight != 0) & _has_nonzero(table, places)
+    moves |= (by_moment != 0) & _has_nonzero(moment, places)
+    return moves & (row_steps != steps), moves & is_lost
 
 
 def _has_nonzero(table: jax.Array, like: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
 from jaxopt_kernels._src.engine import state as states
+from jaxopt_kernels._src.engine.members import parts_of_type
 from jaxopt_kernels._src.engine.trees import ArrayType, ParamTree
 
 _KEEP_DENSE = "Use optax.partition to give the tables another optimizer, and wrap only that one."
@@ -101,11 +102,6 @@ def owners_of_state(
             raise ValueError(f"lazy_rows cannot wrap {reason}")
     keyed = zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(grown), strict=True)
     return [owner(path, before, after) for (path, before), after in keyed]
-
-
-def parts_of_type(state: State, kind: type) -> list[State]:
-    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
 
 
 def _shapes(tree: State) -> dict[str, tuple[int, ...]]:
