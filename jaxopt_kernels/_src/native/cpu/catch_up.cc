@@ -75,13 +75,14 @@ void CatchUp(Call& call, const Step<T>& step, int slot_count) {
     const int32_t now = step.steps[0], stamp = step.steps[1];
     ForEachListedRow(leaf, groups, chunk, [&](int64_t group, int64_t id) {
       const uint32_t last = std::exchange(leaf.row_steps[id], stamp);
-      const Missed<T> missed(last, now, idle.horizon, groups.HasTerm(group));
+      const bool is_behind = last != uint32_t(now);
+      const Missed<T> missed(last, now, idle.horizon, is_behind && groups.HasTerm(group));
       const T* passage = step.history + chunk.leaf * step.history_size + missed.place;
       if (measures) {
         measuring.OverRow(id, nullptr,
                           [&](const Tile<T>& tile) { idle.Measure(passage, tile, sums); });
       }
-      if (last == uint32_t(now)) return;
+      if (!is_behind) return;
       moving.OverRow(id, nullptr, [&](const Tile<T>& tile) { idle.Apply(passage, missed, tile); });
     });
     for (int j = 0; measures && j < kFactors; ++j) {
