@@ -1,8 +1,6 @@
 """Momentum, RMSProp, Adagrad, AdamW, LAMB, smooth L1 and batch norm for JAX and optax."""
 
 from jaxopt_kernels._src.backend.library import load_kernels
-from jaxopt_kernels._src.engine.norms import all_finite
-from jaxopt_kernels._src.engine.transformation import step
 from jaxopt_kernels._src.losses.smooth_l1 import smooth_l1_grad, smooth_l1_loss
 from jaxopt_kernels._src.norm.batch_norm import (
     BatchNormStats,
@@ -21,10 +19,12 @@ from jaxopt_kernels._src.rows.row_sparse import RowSparse
 from jaxopt_kernels._src.sparse_grad.bags import embedding_bag
 from jaxopt_kernels._src.sparse_grad.grad import sparse_value_and_grad
 from jaxopt_kernels._src.sparse_grad.touched import touched_rows
-from jaxopt_kernels._src.transforms.catch_up import catch_up
-from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState
+from jaxopt_kernels._src.step.norms import all_finite
+from jaxopt_kernels._src.step.stepper import step
+from jaxopt_kernels._src.tables.catch_up import catch_up
+from jaxopt_kernels._src.tables.caught_up_rows import CatchUpState
+from jaxopt_kernels._src.tables.lazy_rows import lazy_rows
 from jaxopt_kernels._src.transforms.clipping import clip_by_global_norm, global_norm
-from jaxopt_kernels._src.transforms.lazy_rows import lazy_rows
 from jaxopt_kernels._src.transforms.master_params import master_params
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecisionState, mixed_precision
 from jaxopt_kernels._src.transforms.skip_together import SkipTogetherState, skip_together

@@ -15,11 +15,10 @@ from jaxopt_kernels._src.base.arguments import FRACTION, NON_NEGATIVE, number
 from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.base.numerics import one_minus_power
 from jaxopt_kernels._src.base.types import AxisName, PyTree
-from jaxopt_kernels._src.norm import folding, reestimate
+from jaxopt_kernels._src.norm import folding, layer_parts, reestimate
 from jaxopt_kernels._src.norm.applications import layers_applied_once
 from jaxopt_kernels._src.norm.batch_norm import BatchNormStats, check_stats_dtype
 from jaxopt_kernels._src.norm.moments import Batch, nan_if_overflowed
-from jaxopt_kernels.interop import _layer
 
 __all__ = ["BatchNorm", "fold_batch_norm", "reestimate_batch_norm", "running_statistics"]
 
@@ -85,8 +84,10 @@ class BatchNorm(eqx.nn.BatchNorm):
         # Equinox's result is as wide as the weights, or else as the averages if it uses them.
         floor = float if by_batch or self.channelwise_affine else self.dtype
         if training:
-            state, ema = self._advance(Batch(x, 0, _layer.mask_for(x, mask), self.axis_name), state)
-        y, _ = _layer.normalize(
+            state, ema = self._advance(
+                Batch(x, 0, layer_parts.mask_for(x, mask), self.axis_name), state
+            )
+        y, _ = layer_parts.normalize(
             x,
             affine,
             ema if training else running_statistics(self, state),
@@ -135,7 +136,7 @@ def running_statistics(layer: eqx.nn.BatchNorm, state: eqx.nn.State) -> BatchNor
     [1.0, 1.0]
     """
     progress, stats = _read(layer, state)
-    return BatchNormStats(*(x / _filled(layer, progress, x) for x in _layer.widened(stats)))
+    return BatchNormStats(*(x / _filled(layer, progress, x) for x in layer_parts.widened(stats)))
 
 
 def fold_batch_norm(layer: LinearLayer, norm: eqx.nn.BatchNorm, state: eqx.nn.State) -> LinearLayer:

@@ -6,7 +6,7 @@ from flax import linen
 from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype
-from jaxopt_kernels.interop import _layer
+from jaxopt_kernels._src.norm import layer_parts
 
 __all__ = ["BatchNorm"]
 
@@ -47,8 +47,8 @@ class BatchNorm(linen.BatchNorm):
         training = not linen.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
-        x, options = jnp.asarray(x), _layer.flax_options(self)
-        axes = _layer.channel_axes(self.axis, x)
+        x, options = jnp.asarray(x), layer_parts.flax_options(self)
+        axes = layer_parts.channel_axes(self.axis, x)
         shape = [x.shape[i] for i in axes]
         wide = jnp.float32 if self.force_float32_reductions else compute_dtype(self.param_dtype)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, wide)
@@ -60,7 +60,7 @@ class BatchNorm(linen.BatchNorm):
             bias = self.param("bias", self.bias_init, shape, self.param_dtype)
         if self.is_initializing():  # The mapped axis need not exist yet.
             options["axis_name"] = None
-        y, running = _layer.normalize(
+        y, running = layer_parts.normalize(
             x,
             (scale, bias),
             (mean.value, var.value),

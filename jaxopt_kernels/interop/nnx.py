@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.base.arguments import flag
-from jaxopt_kernels.interop import _layer
+from jaxopt_kernels._src.norm import layer_parts
 
 __all__ = ["BatchNorm"]
 
@@ -48,7 +48,7 @@ class BatchNorm(nnx.BatchNorm):
         self.unbiased_running_var = flag("unbiased_running_var", unbiased_running_var)
         dispatch.check_backend(backend)
         self.backend = backend
-        _layer.flax_options(self)
+        layer_parts.flax_options(self)
 
     def __call__(
         self,
@@ -65,13 +65,13 @@ class BatchNorm(nnx.BatchNorm):
         inputs, _, _, scale, bias = self.promote_dtype(
             (jnp.asarray(x), *running, scale, bias), dtype=self.dtype
         )
-        axes = _layer.channel_axes(self.axis, inputs)
+        axes = layer_parts.channel_axes(self.axis, inputs)
         if len(axes) > 1:
             raise ValueError(
                 f"axis is {self.axis}, but the statistics of an nnx layer have one axis. Reshape x "
                 "so that its channels lie on one."
             )
-        y, running = _layer.normalize(
+        y, running = layer_parts.normalize(
             inputs,
             (scale, bias),
             running,
@@ -79,7 +79,7 @@ class BatchNorm(nnx.BatchNorm):
             axes=axes,
             dtype=self.dtype or jnp.result_type(*jax.tree.leaves((inputs, scale, bias))),
             mask=mask,
-            **_layer.flax_options(self),
+            **layer_parts.flax_options(self),
         )
         if training:
             self.mean[...], self.var[...] = running

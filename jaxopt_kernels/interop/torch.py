@@ -12,11 +12,11 @@ from jax.typing import DTypeLike
 
 from jaxopt_kernels._src.base.types import LearningRate
 from jaxopt_kernels._src.norm.batch_norm import BatchNormStats
-from jaxopt_kernels.interop import _matches, _resume
-from jaxopt_kernels.interop._flattened import is_flattened
-from jaxopt_kernels.interop._frozen import frozen_names
-from jaxopt_kernels.interop._groups import Group, read_groups
-from jaxopt_kernels.interop._layout import (
+from jaxopt_kernels._src.torch_import import matches, resume
+from jaxopt_kernels._src.torch_import.flattened import is_flattened
+from jaxopt_kernels._src.torch_import.frozen import frozen_names
+from jaxopt_kernels._src.torch_import.groups import Group, read_groups
+from jaxopt_kernels._src.torch_import.layout import (
     Convert,
     Layout,
     check_trained,
@@ -24,14 +24,14 @@ from jaxopt_kernels.interop._layout import (
     check_whole,
     leaf_labels,
 )
-from jaxopt_kernels.interop._tensors import (
+from jaxopt_kernels._src.torch_import.tensors import (
     named_tensors,
     own_parameters,
     read_weight,
     to_numpy,
     widened,
 )
-from jaxopt_kernels.interop._views import tied
+from jaxopt_kernels._src.torch_import.views import tied
 
 __all__ = ["import_batch_norm", "import_optimizer"]
 
@@ -119,17 +119,17 @@ def import_optimizer(
     with_ratio = {name for group in groups if group.has_trust_ratio for name in group.names}
     check_whole(layout, weights, with_ratio - held)
     labels, limit = leaf_labels(layout, label_of), _clipping_limit(groups)
-    own = {"max_grad_norm": limit} if _resume.is_one_optimizer(labels) else {}
+    own = {"max_grad_norm": limit} if resume.is_one_optimizer(labels) else {}
     parts = {
-        label: _matches.part(group, rate, step, count, **options, **own)
+        label: matches.part(group, rate, step, count, **options, **own)
         for label, (group, rate, count) in members.items()
         if label in labels
     }
     exact = layout.convert(weights)
     cast = parameters.keys() | {name for group in groups for name in group.names}
     params = _as_params(exact, layout, cast, param_dtype)
-    fields = {field: layout.convert(x) for field, x in _matches.slots(groups, weights).items()}
-    tx, state = _resume.resume(
+    fields = {field: layout.convert(x) for field, x in matches.slots(groups, weights).items()}
+    tx, state = resume.resume(
         parts,
         layout.structure.unflatten(labels),
         params,
@@ -178,7 +178,7 @@ def _labels(
     """Each trained weight's label, and each label's group, rate and count."""
     label_of, members = {}, {}
     for i, (group, rate) in enumerate(zip(groups, rates, strict=True)):
-        counts = _matches.counts(group, step)
+        counts = matches.counts(group, step)
         latest = max(counts.values(), default=0)
         for name, count in ((name, n) for name, n in counts.items() if name not in held):
             suffix = "" if count == latest else f"_step{count}" if count else "_unstepped"

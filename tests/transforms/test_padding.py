@@ -14,7 +14,7 @@ from optax import chain
 from support import NATIVE, OPTIMIZERS, assert_close, densified, each_backend, each_road, run
 
 import jaxopt_kernels as jk
-from jaxopt_kernels._src.transforms import lazy_rows, padding
+from jaxopt_kernels._src.tables import lazy_rows, padding
 
 ROWS = 2000
 PARAMS = {"table": np.ones((ROWS, 4), np.float32), "bias": np.ones(4, np.float32)}

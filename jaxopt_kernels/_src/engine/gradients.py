@@ -15,13 +15,13 @@ from jaxopt_kernels._src.base.arguments import is_known
 from jaxopt_kernels._src.base.collectives import split_axes
 from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit
 from jaxopt_kernels._src.base.types import AxisName, Grads, Path, Skip
-from jaxopt_kernels._src.engine import norms
-from jaxopt_kernels._src.engine.norms import Clip, Norm
 from jaxopt_kernels._src.engine.options import Options
-from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import RowSparse, for_step, is_sparse, merged
 from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.step import norms
+from jaxopt_kernels._src.step.norms import Clip, Norm
+from jaxopt_kernels._src.step.trees import ParamTree
 
 
 class Gradient(NamedTuple):

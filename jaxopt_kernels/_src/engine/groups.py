@@ -13,10 +13,11 @@ from jaxopt_kernels._src.backend.placement import Layout, Placement, placement_o
 from jaxopt_kernels._src.base.dtypes import real_dtype
 from jaxopt_kernels._src.base.sharding import shard_count, sharded_like, sharded_like_rows
 from jaxopt_kernels._src.base.types import Axes
-from jaxopt_kernels._src.engine import natively, on_xla, tables
-from jaxopt_kernels._src.engine.catching_up import Past
-from jaxopt_kernels._src.engine.operands import Outcome, Step, Stored, Table
-from jaxopt_kernels._src.engine.tables import Route, Worked
+from jaxopt_kernels._src.engine import natively, on_xla
+from jaxopt_kernels._src.engine.leaves import Outcome, Step, Stored, Table
+from jaxopt_kernels._src.tables import listed_rows as tables
+from jaxopt_kernels._src.tables.history import Past
+from jaxopt_kernels._src.tables.listed_rows import Route, Worked
 
 RunGroup = Callable[[Route, Step, list[Stored], Past | None], Worked]
 

@@ -13,9 +13,9 @@ from jaxopt_kernels._src.backend.placement import Layout, Placement
 from jaxopt_kernels._src.base.arguments import is_known
 from jaxopt_kernels._src.base.collectives import axis_names, marked_varying, varying_axes
 from jaxopt_kernels._src.base.types import Axes, AxisName, Scalar, Split
-from jaxopt_kernels._src.engine import rounding
-from jaxopt_kernels._src.engine.idling import FACTORS, Form
-from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored, Table, Visit
+from jaxopt_kernels._src.engine.leaves import Outcome, Ratios, Step, Stored, Table, Visit
+from jaxopt_kernels._src.storage import rounding
+from jaxopt_kernels._src.tables.idling import FACTORS, Form
 
 # XLA's compile time grows faster than the square of the number of arrays that one call overwrites.
 MAX_LEAVES = 64

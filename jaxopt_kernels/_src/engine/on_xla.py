@@ -14,11 +14,11 @@ from jaxopt_kernels._src.base.arguments import as_dtype, is_known
 from jaxopt_kernels._src.base.dtypes import negative_zero, real_dtype
 from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.base.types import Scalar, Skip
-from jaxopt_kernels._src.engine import storage
-from jaxopt_kernels._src.engine.idling import missed
-from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored, Visit
+from jaxopt_kernels._src.engine.leaves import Outcome, Ratios, Step, Stored, Visit
 from jaxopt_kernels._src.engine.rule import Leaf, Rule
-from jaxopt_kernels._src.engine.skipping import unless_skipped
+from jaxopt_kernels._src.step.skipping import unless_skipped
+from jaxopt_kernels._src.storage import formats as storage
+from jaxopt_kernels._src.tables.idling import missed
 
 
 def run(

@@ -12,25 +12,20 @@ from jax.tree_util import keystr
 from jaxopt_kernels._src.base.arguments import as_dtype, is_known
 from jaxopt_kernels._src.base.collectives import bound_axes, require_axis_name
 from jaxopt_kernels._src.base.types import AxisName, Grads, Params, PyTree, Scalar, Skip, State
-from jaxopt_kernels._src.engine import (
-    gradients,
-    groups,
-    lr_scales,
-    members,
-    rounding,
-    skipping,
-    storage,
-    tables,
-)
+from jaxopt_kernels._src.engine import gradients, groups
 from jaxopt_kernels._src.engine import state as states
-from jaxopt_kernels._src.engine.catching_up import Past
 from jaxopt_kernels._src.engine.gradients import Gradient, Prepared
-from jaxopt_kernels._src.engine.norms import Clip
-from jaxopt_kernels._src.engine.operands import Outcome, Step, Stored, Table, Traits
+from jaxopt_kernels._src.engine.leaves import Outcome, Step, Stored, Table, Traits
 from jaxopt_kernels._src.engine.options import NamedMask, Options
 from jaxopt_kernels._src.engine.rule import Rule
-from jaxopt_kernels._src.engine.transformation import Call, Result, Stepper
-from jaxopt_kernels._src.engine.trees import ParamTree
+from jaxopt_kernels._src.step import lr_scales, members, skipping
+from jaxopt_kernels._src.step.norms import Clip
+from jaxopt_kernels._src.step.stepper import Call, Result, Stepper
+from jaxopt_kernels._src.step.trees import ParamTree
+from jaxopt_kernels._src.storage import formats as storage
+from jaxopt_kernels._src.storage import rounding
+from jaxopt_kernels._src.tables import listed_rows as tables
+from jaxopt_kernels._src.tables.history import Past
 
 _NO_LEAF = NamedMask()
 

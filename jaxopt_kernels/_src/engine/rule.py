@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from jaxopt_kernels._src.base.arguments import is_known
 from jaxopt_kernels._src.base.types import Scalar, State
-from jaxopt_kernels._src.engine.idling import Idling
 from jaxopt_kernels._src.rows import operations as rows
+from jaxopt_kernels._src.tables.idling import Idling
 
 Class = TypeVar("Class", bound=type)
 

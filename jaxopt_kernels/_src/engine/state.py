@@ -5,11 +5,11 @@ import jax.numpy as jnp
 
 from jaxopt_kernels._src.base.dtypes import real_dtype
 from jaxopt_kernels._src.base.types import Scalar, State
-from jaxopt_kernels._src.engine import storage
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.rule import Rule, Slot
-from jaxopt_kernels._src.engine.skipping import SKIP_COUNTERS
-from jaxopt_kernels._src.engine.trees import ArrayType, ParamTree
+from jaxopt_kernels._src.step.skipping import SKIP_COUNTERS
+from jaxopt_kernels._src.step.trees import ArrayType, ParamTree
+from jaxopt_kernels._src.storage import formats as storage
 
 _COUNTERS = ("count", *SKIP_COUNTERS)
 LOGGED_RATIOS = "trust_ratio"

@@ -22,7 +22,7 @@ from jaxopt_kernels._src.base.types import (
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
-from jaxopt_kernels._src.optimizers.idling import AdamIdling
+from jaxopt_kernels._src.tables.idle_forms import AdamIdling
 
 
 class AdamWState(NamedTuple):

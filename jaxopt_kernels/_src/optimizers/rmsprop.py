@@ -21,8 +21,8 @@ from jaxopt_kernels._src.base.types import (
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
-from jaxopt_kernels._src.optimizers.idling import Coasting, Fading
 from jaxopt_kernels._src.optimizers.momentum import Velocity
+from jaxopt_kernels._src.tables.idle_forms import Coasting, Fading
 
 DECAY_IS_SCALED = (
     "its weight_decay enters the sum of squares, so each idle row would move in a way of its own. "

@@ -14,10 +14,10 @@ from jaxopt_kernels._src.base.collectives import marked_varying, split_axes, var
 from jaxopt_kernels._src.base.dtypes import compute_dtype, real_dtype
 from jaxopt_kernels._src.base.sharding import replicated, sharded_like
 from jaxopt_kernels._src.base.types import Axes, AxisName
-from jaxopt_kernels._src.engine.trees import float_leaf
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.ids import checked_ids, integers, is_traced, within
 from jaxopt_kernels._src.sparse_grad.pooling import Bags, pool
+from jaxopt_kernels._src.step.trees import float_leaf
 
 
 @jax.named_scope("embedding_bag")

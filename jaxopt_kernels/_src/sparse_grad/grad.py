@@ -14,12 +14,12 @@ from jax.tree_util import keystr
 from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.masks import check_mask, per_leaf, resolve_mask
 from jaxopt_kernels._src.base.types import Mask, Params
-from jaxopt_kernels._src.engine.trees import float_leaf
 from jaxopt_kernels._src.rows.row_sparse import from_untidy
 from jaxopt_kernels._src.rows.terms import Terms
 from jaxopt_kernels._src.sparse_grad import many_tables, ordering
 from jaxopt_kernels._src.sparse_grad.accounts import Dense, Sum
 from jaxopt_kernels._src.sparse_grad.interpreter import Interpreter
+from jaxopt_kernels._src.step.trees import float_leaf
 
 _SPLIT_THE_MODEL = (
     "Pass only the parameters as the first argument, and return new state through has_aux. Split a "

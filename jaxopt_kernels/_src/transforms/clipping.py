@@ -11,10 +11,11 @@ from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.base.arguments import NORM_LIMIT, is_known, number
 from jaxopt_kernels._src.base.dtypes import has_no_gradient
 from jaxopt_kernels._src.base.types import AxisName, Grads, Params, Path, PyTree, State
-from jaxopt_kernels._src.engine import gradients, norms
-from jaxopt_kernels._src.engine.transformation import Transformation
-from jaxopt_kernels._src.engine.trees import float_leaf
+from jaxopt_kernels._src.engine import gradients
 from jaxopt_kernels._src.rows.row_sparse import is_sparse, mapped
+from jaxopt_kernels._src.step import norms
+from jaxopt_kernels._src.step.stepper import Transformation
+from jaxopt_kernels._src.step.trees import float_leaf
 
 
 @jax.named_scope("global_norm")

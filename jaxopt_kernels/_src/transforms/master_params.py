@@ -6,9 +6,10 @@ from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
-from jaxopt_kernels._src.engine import members, storage
-from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState
-from jaxopt_kernels._src.transforms.stale_rows import stale_rows
+from jaxopt_kernels._src.step import members
+from jaxopt_kernels._src.storage import formats as storage
+from jaxopt_kernels._src.tables.caught_up_rows import CatchUpState
+from jaxopt_kernels._src.tables.stale_rows import stale_rows
 
 
 def master_params(state: State, params: Params) -> Params:

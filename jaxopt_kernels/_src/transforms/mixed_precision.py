@@ -10,12 +10,14 @@ from jax.typing import ArrayLike
 from jaxopt_kernels._src.base import arguments
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree, State
-from jaxopt_kernels._src.engine import members, rounding, skipping, storage, widening
-from jaxopt_kernels._src.engine.rounding import Noise
-from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
-from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
-from jaxopt_kernels._src.transforms.state_layout import split_like_params
+from jaxopt_kernels._src.step import members, skipping
+from jaxopt_kernels._src.step.stepper import Call, Result, Wrapper
+from jaxopt_kernels._src.step.trees import ParamTree
+from jaxopt_kernels._src.storage import formats as storage
+from jaxopt_kernels._src.storage import rounding, widening
+from jaxopt_kernels._src.storage.rounding import Noise
+from jaxopt_kernels._src.tables.state_layout import split_like_params
 
 
 class MixedPrecisionState(NamedTuple):

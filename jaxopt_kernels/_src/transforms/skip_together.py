@@ -8,9 +8,9 @@ import optax
 
 from jaxopt_kernels._src.base.arguments import flag
 from jaxopt_kernels._src.base.types import AxisName, Grads, Params, State
-from jaxopt_kernels._src.engine import members, norms, skipping
-from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
-from jaxopt_kernels._src.transforms.state_layout import split_like_params
+from jaxopt_kernels._src.step import members, norms, skipping
+from jaxopt_kernels._src.step.stepper import Call, Result, Wrapper
+from jaxopt_kernels._src.tables.state_layout import split_like_params
 
 
 class SkipTogetherState(NamedTuple):

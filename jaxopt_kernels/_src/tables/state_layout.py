@@ -7,8 +7,8 @@ from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
 from jaxopt_kernels._src.engine import state as states
-from jaxopt_kernels._src.engine.members import parts_of_type
-from jaxopt_kernels._src.engine.trees import ArrayType, ParamTree
+from jaxopt_kernels._src.step.members import parts_of_type
+from jaxopt_kernels._src.step.trees import ArrayType, ParamTree
 
 _KEEP_DENSE = "Use optax.partition to give the tables another optimizer, and wrap only that one."
 _FACTORED = f"factored state, which mixes the rows of a table. {_KEEP_DENSE}"

@@ -19,10 +19,10 @@ from jax import lax
 
 from jaxopt_kernels._src.base.collectives import surely_split_axes
 from jaxopt_kernels._src.base.types import Scalar
-from jaxopt_kernels._src.engine import rounding
-from jaxopt_kernels._src.engine.idling import FACTORS, Idling, Passage, Rates
-from jaxopt_kernels._src.engine.operands import Outcome, Ratios, Step, Stored, Visit
-from jaxopt_kernels._src.engine.skipping import unless_skipped
+from jaxopt_kernels._src.engine.leaves import Outcome, Ratios, Step, Stored, Visit
+from jaxopt_kernels._src.step.skipping import unless_skipped
+from jaxopt_kernels._src.storage import rounding
+from jaxopt_kernels._src.tables.idling import FACTORS, Idling, Passage, Rates
 
 
 class Past(NamedTuple):

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxopt_kernels.interop._resume import FROZEN
-from jaxopt_kernels.interop._tensors import is_inexact
+from jaxopt_kernels._src.torch_import.resume import FROZEN
+from jaxopt_kernels._src.torch_import.tensors import is_inexact
 
 Convert = Callable[[dict[str, Any]], Any]
 

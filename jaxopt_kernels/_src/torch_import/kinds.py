@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxopt_kernels._src.base.arguments import BELOW_ONE, FRACTION, NON_NEGATIVE, NORM_LIMIT, number
-from jaxopt_kernels.interop._tensors import to_number
+from jaxopt_kernels._src.torch_import.tensors import to_number
 
 _IMPORTABLE = "torch.optim's SGD, RMSprop, Adam, AdamW and Adagrad, and timm's Lamb and RMSpropTF"
 

@@ -14,13 +14,13 @@ from jaxopt_kernels._src.base.boxes import is_box, unboxed
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.sharding import replicated
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
-from jaxopt_kernels._src.engine.transformation import Wrapper
-from jaxopt_kernels._src.engine.trees import ParamTree
 from jaxopt_kernels._src.rows.ids import checked_ids
 from jaxopt_kernels._src.sparse_grad import ordering
-from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState, CaughtUpRows, step_type
+from jaxopt_kernels._src.step.stepper import Wrapper
+from jaxopt_kernels._src.step.trees import ParamTree
+from jaxopt_kernels._src.tables.caught_up_rows import CatchUpState, CaughtUpRows, step_type
+from jaxopt_kernels._src.tables.stale_rows import are_known, refuse_stale
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecision, MixedPrecisionState
-from jaxopt_kernels._src.transforms.stale_rows import are_known, refuse_stale
 
 
 @jax.named_scope("catch_up")

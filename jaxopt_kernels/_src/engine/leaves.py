@@ -9,10 +9,10 @@ import numpy as np
 from jaxopt_kernels._src.base.collectives import split_axes, surely_split_axes
 from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit, real_dtype
 from jaxopt_kernels._src.base.types import Axes, AxisName, Scalar, Skip
-from jaxopt_kernels._src.engine.norms import Clip
-from jaxopt_kernels._src.engine.rounding import Noise
 from jaxopt_kernels._src.engine.rule import Rule, pytree
 from jaxopt_kernels._src.rows.terms import Columns, Terms
+from jaxopt_kernels._src.step.norms import Clip
+from jaxopt_kernels._src.storage.rounding import Noise
 
 
 class Traits(NamedTuple):

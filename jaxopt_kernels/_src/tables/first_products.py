@@ -12,11 +12,12 @@ from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.placement import placement_of
 from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
-from jaxopt_kernels._src.engine import catching_up, on_xla
-from jaxopt_kernels._src.engine.catching_up import Past
-from jaxopt_kernels._src.engine.operands import Step, Stored
-from jaxopt_kernels._src.engine.skipping import unless_skipped
+from jaxopt_kernels._src.engine import on_xla
+from jaxopt_kernels._src.engine.leaves import Step, Stored
 from jaxopt_kernels._src.rows import operations as rows
+from jaxopt_kernels._src.step.skipping import unless_skipped
+from jaxopt_kernels._src.tables import history as catching_up
+from jaxopt_kernels._src.tables.history import Past
 
 # XLA's CPU code keeps partial sums in proportion to what it sums at once, and every step would
 # reserve that memory.

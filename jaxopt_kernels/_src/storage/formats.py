@@ -10,10 +10,10 @@ from jax import lax
 from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit, negative_zero
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import PyTree, Skip
-from jaxopt_kernels._src.engine.no_master import no_master
-from jaxopt_kernels._src.engine.rounding import Noise
-from jaxopt_kernels._src.engine.skipping import unless_skipped, update_unless_skipped
-from jaxopt_kernels._src.engine.trees import ParamTree
+from jaxopt_kernels._src.step.skipping import unless_skipped, update_unless_skipped
+from jaxopt_kernels._src.step.trees import ParamTree
+from jaxopt_kernels._src.storage.no_master import no_master
+from jaxopt_kernels._src.storage.rounding import Noise
 
 
 class Moved(NamedTuple):

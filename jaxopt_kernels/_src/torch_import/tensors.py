@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype
-from jaxopt_kernels.interop._names import unwrapped
+from jaxopt_kernels._src.torch_import.names import unwrapped
 
 
 def to_numpy(value: Any) -> np.ndarray:

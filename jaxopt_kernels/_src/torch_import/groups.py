@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxopt_kernels.interop._flattened import is_flattened, unflattened
-from jaxopt_kernels.interop._kinds import KINDS, check_step, read_options
-from jaxopt_kernels.interop._names import as_in_model
-from jaxopt_kernels.interop._tensors import address, has_memory, local, to_number, widened
+from jaxopt_kernels._src.torch_import.flattened import is_flattened, unflattened
+from jaxopt_kernels._src.torch_import.kinds import KINDS, check_step, read_options
+from jaxopt_kernels._src.torch_import.names import as_in_model
+from jaxopt_kernels._src.torch_import.tensors import address, has_memory, local, to_number, widened
 
 
 class Group(NamedTuple):

@@ -18,10 +18,11 @@ import optax
 from jaxopt_kernels._src.base.collectives import any_shard, axis_names, surely_split_axes
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import Axes, Grads, Params, Path, PyTree, Skip, State, Updates
-from jaxopt_kernels._src.engine import members, norms, refusals, rounding, skipping, widening
-from jaxopt_kernels._src.engine.members import Member, Rounding, by_path
-from jaxopt_kernels._src.engine.rounding import Noise
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
+from jaxopt_kernels._src.step import members, norms, refusals, skipping
+from jaxopt_kernels._src.step.members import Member, Rounding, by_path
+from jaxopt_kernels._src.storage import rounding, widening
+from jaxopt_kernels._src.storage.rounding import Noise
 
 
 def run(

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_kernels._src.base.types import AxisName, Grads, Params, PyTree, State
-from jaxopt_kernels._src.engine.norms import all_finite
+from jaxopt_kernels._src.step.norms import all_finite
+from jaxopt_kernels._src.torch_import.matches import Part, Transformation
 from jaxopt_kernels._src.transforms.clipping import clip_by_global_norm
-from jaxopt_kernels.interop._matches import Part, Transformation
 
 FROZEN = "frozen"
 

@@ -9,12 +9,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit
 from jaxopt_kernels._src.base.types import Grads, Mask, Params, State
-from jaxopt_kernels._src.engine.members import master_holders, parts_of_type
 from jaxopt_kernels._src.engine.optimizer import Lag, Optimizer
-from jaxopt_kernels._src.engine.refusals import refuse_narrow_state
-from jaxopt_kernels._src.engine.skipping import should_skip
-from jaxopt_kernels._src.engine.transformation import Call, Result, Wrapper
-from jaxopt_kernels._src.engine.trees import ParamTree, require_device_memory
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import (
     NARROW_TABLE,
@@ -25,9 +20,14 @@ from jaxopt_kernels._src.rows.row_sparse import (
     marks_of,
     merged,
 )
-from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState, catching_up
-from jaxopt_kernels._src.transforms.padding import check_padding
-from jaxopt_kernels._src.transforms.state_layout import (
+from jaxopt_kernels._src.step.members import master_holders, parts_of_type
+from jaxopt_kernels._src.step.refusals import refuse_narrow_state
+from jaxopt_kernels._src.step.skipping import should_skip
+from jaxopt_kernels._src.step.stepper import Call, Result, Wrapper
+from jaxopt_kernels._src.step.trees import ParamTree, require_device_memory
+from jaxopt_kernels._src.tables.caught_up_rows import CatchUpState, catching_up
+from jaxopt_kernels._src.tables.padding import check_padding
+from jaxopt_kernels._src.tables.state_layout import (
     check_supported,
     owners_of_state,
     split_like_params,

@@ -20,8 +20,8 @@ from jax.extend.core import Literal
 from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.types import Axes, Params, PyTree
-from jaxopt_kernels._src.engine.trees import ParamTree
-from jaxopt_kernels._src.transforms.state_layout import BY_LENGTH
+from jaxopt_kernels._src.step.trees import ParamTree
+from jaxopt_kernels._src.tables.state_layout import BY_LENGTH
 
 Program: TypeAlias = Any  # A jaxpr, closed or not.
 Equation: TypeAlias = Any

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from jaxopt_kernels._src.base.numerics import divide_or_zero, one_minus_power, sqrt, square
 from jaxopt_kernels._src.base.types import Scalar
-from jaxopt_kernels._src.engine.idling import Form, Idling, Passage, Rates, Slots
 from jaxopt_kernels._src.engine.rule import Leaf
+from jaxopt_kernels._src.tables.idling import Form, Idling, Passage, Rates, Slots
 
 if TYPE_CHECKING:
     from jaxopt_kernels._src.optimizers.adamw import Moments

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxopt_kernels.interop._groups import Group
-from jaxopt_kernels.interop._names import as_in_model
+from jaxopt_kernels._src.torch_import.groups import Group
+from jaxopt_kernels._src.torch_import.names import as_in_model
 
 
 def frozen_names(

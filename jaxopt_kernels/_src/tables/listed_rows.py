@@ -15,13 +15,15 @@ from jaxopt_kernels._src.backend.spellings import unless_on_cpu
 from jaxopt_kernels._src.base.collectives import varying_axes
 from jaxopt_kernels._src.base.sharding import axes_by_dimension
 from jaxopt_kernels._src.base.types import Axes
-from jaxopt_kernels._src.engine import catching_up, natively, on_xla, storage
-from jaxopt_kernels._src.engine.catching_up import Arithmetic, Past
-from jaxopt_kernels._src.engine.first_products import with_first_products
-from jaxopt_kernels._src.engine.operands import Block, Outcome, Ratios, Step, Stored, Table
+from jaxopt_kernels._src.engine import natively, on_xla
+from jaxopt_kernels._src.engine.leaves import Block, Outcome, Ratios, Step, Stored, Table
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import RowSparse
 from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.storage import formats as storage
+from jaxopt_kernels._src.tables import history as catching_up
+from jaxopt_kernels._src.tables.first_products import with_first_products
+from jaxopt_kernels._src.tables.history import Arithmetic, Past
 
 Worked: TypeAlias = tuple[list[Outcome], Ratios | None, Past | None]
 Work: TypeAlias = Callable[[Arithmetic, Step, list[Stored], Past | None], Worked]

@@ -10,7 +10,7 @@ from jaxopt_kernels._src.base.collectives import varying_axes
 from jaxopt_kernels._src.base.dtypes import compute_dtype, real_dtype
 from jaxopt_kernels._src.base.masks import resolve_scales
 from jaxopt_kernels._src.base.types import Params, Path, Scalar, Scales
-from jaxopt_kernels._src.engine.trees import ParamTree
+from jaxopt_kernels._src.step.trees import ParamTree
 
 _NOT_LAZY = "A table that lazy_rows steps by its listed rows takes only a number."
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.types import Grads, Params, State
-from jaxopt_kernels.interop._groups import Group
-from jaxopt_kernels.interop._layout import Layout
-from jaxopt_kernels.interop._matches import Transformation
-from jaxopt_kernels.interop._tensors import has_memory
+from jaxopt_kernels._src.torch_import.groups import Group
+from jaxopt_kernels._src.torch_import.layout import Layout
+from jaxopt_kernels._src.torch_import.matches import Transformation
+from jaxopt_kernels._src.torch_import.tensors import has_memory
 
 
 def tied(

@@ -16,8 +16,8 @@ from jaxopt_kernels._src.optimizers.lamb import lamb
 from jaxopt_kernels._src.optimizers.momentum import momentum
 from jaxopt_kernels._src.optimizers.rmsprop import rmsprop
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
+from jaxopt_kernels._src.torch_import.groups import Group
 from jaxopt_kernels._src.transforms.master_params import master_params
-from jaxopt_kernels.interop._groups import Group
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 _FIELDS = {"momentum_buffer": "trace", "square_avg": "nu", "grad_avg": "mu"}

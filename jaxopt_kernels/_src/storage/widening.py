@@ -8,10 +8,10 @@ from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.dtypes import has_no_gradient, is_16_bit, negative_zero
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import PyTree, Skip
-from jaxopt_kernels._src.engine import storage
-from jaxopt_kernels._src.engine.rounding import Noise
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import is_sparse, mapped, merged, with_rows
+from jaxopt_kernels._src.storage import formats as storage
+from jaxopt_kernels._src.storage.rounding import Noise
 
 
 def wide_param(param: jax.Array, master: jax.Array | None) -> jax.Array:

@@ -10,12 +10,12 @@ from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import Params, Path
-from jaxopt_kernels._src.engine.idling import missed
 from jaxopt_kernels._src.engine.on_xla import passages
 from jaxopt_kernels._src.optimizers.rmsprop import RMSPropState
+from jaxopt_kernels._src.tables.idling import missed
 
 if TYPE_CHECKING:
-    from jaxopt_kernels._src.transforms.caught_up_rows import CatchUpState
+    from jaxopt_kernels._src.tables.caught_up_rows import CatchUpState
 
 _CALL_BEFORE_THE_LOSS = (
     "In each step, before the loss, call params, state = jk.catch_up(tx, state, params, rows), "

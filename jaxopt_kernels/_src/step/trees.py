@@ -13,8 +13,8 @@ from jaxopt_kernels._src.base import boxes
 from jaxopt_kernels._src.base.arguments import NO_FLOAT16_STATE
 from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient
 from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree
-from jaxopt_kernels._src.engine.no_master import NoMaster
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
+from jaxopt_kernels._src.storage.no_master import NoMaster
 
 _LEAVE_OUT = "Cast it or, if it is not trained, leave it out: make it None, or use optax.masked."
 _OTHER_STATE = (

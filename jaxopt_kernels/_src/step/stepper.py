@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.sharding import beside
 from jaxopt_kernels._src.base.types import Grads, Params, Skip, State, Updates
-from jaxopt_kernels._src.engine import composition, members, refusals, skipping
 from jaxopt_kernels._src.rows.row_sparse import refuse_final
+from jaxopt_kernels._src.step import composition, members, refusals, skipping
 
 Result: TypeAlias = tuple[Params | Updates, State]
 
