@@ -22,8 +22,8 @@ from jaxopt_kernels._src.sparse_grad.touched import touched_rows
 from jaxopt_kernels._src.step.norms import all_finite
 from jaxopt_kernels._src.step.stepper import step
 from jaxopt_kernels._src.tables.catch_up import catch_up
-from jaxopt_kernels._src.tables.caught_up_rows import CatchUpState
 from jaxopt_kernels._src.tables.lazy_rows import lazy_rows
+from jaxopt_kernels._src.tables.state import CatchUpState
 from jaxopt_kernels._src.transforms.clipping import clip_by_global_norm, global_norm
 from jaxopt_kernels._src.transforms.master_params import master_params
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecisionState, mixed_precision

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jaxopt_kernels._src.base.types import LearningRate
 from jaxopt_kernels._src.norm.batch_norm import BatchNormStats
 from jaxopt_kernels._src.torch_import import matches, resume
 from jaxopt_kernels._src.torch_import.flattened import is_flattened
@@ -49,7 +48,7 @@ def import_optimizer(
     *,
     names: Sequence[str] | Sequence[Sequence[str]] | None = None,
     frozen: Collection[str] | None = None,
-    learning_rate: LearningRate | Sequence[LearningRate] | None = None,
+    learning_rate: optax.ScalarOrSchedule | Sequence[optax.ScalarOrSchedule] | None = None,
     step: int | None = None,
     param_dtype: DTypeLike | None = None,
     **options: Any,

@@ -67,8 +67,24 @@ def test_pickle_and_orbax_open_the_same_runs(load):
     assert_same_bits(serialization.to_state_dict(runs), saved)
 
 
-def test_a_pickle_finds_row_sparse_where_the_first_release_had_it():
-    assert pickle.loads(b"cjaxopt_kernels._src.row_sparse\nRowSparse\n.") is jk.RowSparse
+@pytest.mark.parametrize(
+    "path",
+    [
+        "norm.batch_norm.BatchNormStats",
+        "optimizers.adagrad.AdagradState",
+        "optimizers.adamw.AdamWState",
+        "optimizers.lamb.LambState",
+        "optimizers.momentum.MomentumState",
+        "optimizers.rmsprop.RMSPropState",
+        "transforms.caught_up_rows.CatchUpState",
+        "transforms.mixed_precision.MixedPrecisionState",
+        "transforms.skip_together.SkipTogetherState",
+    ],
+)
+def test_a_pickle_finds_each_state_where_it_was_released(path):
+    module, name = path.rsplit(".", 1)
+    found = pickle.loads(f"cjaxopt_kernels._src.{module}\n{name}\n.".encode())
+    assert found is getattr(jk, name) is pickle.loads(pickle.dumps(found))
 
 
 @each_backend

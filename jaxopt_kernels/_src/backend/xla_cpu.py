@@ -17,7 +17,7 @@ from jaxopt_kernels._src.backend.spellings import on_one_cpu, unless_on_cpu
 # A variadic reduce adds one element at a time: over 16M float32 values it is 3% off.
 _BLOCK = 1024
 
-Terms = tuple[jax.Array, ...]
+Addends = tuple[jax.Array, ...]
 
 
 def after(non_negative: jax.Array, x: jax.Array) -> jax.Array:
@@ -48,8 +48,8 @@ def _first(x: jax.Array, *_: jax.Array) -> jax.Array:
 
 
 def fused_sums(
-    groups: Sequence[Terms], by_slice: Sequence[bool], tables: Sequence[bool]
-) -> list[Terms]:
+    groups: Sequence[Addends], by_slice: Sequence[bool], tables: Sequence[bool]
+) -> list[Addends]:
     """Sums each array, whole or by slice of axis 0. A group's arrays share a shape and one pass."""
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(groups)):
         return _plain_sums(groups, by_slice)  # Run eagerly, nothing fuses anyway.
@@ -58,8 +58,8 @@ def fused_sums(
 
 
 def _sums_by_row(
-    tables: Sequence[bool], groups: Sequence[Terms], by_slice: Sequence[bool]
-) -> list[Terms]:
+    tables: Sequence[bool], groups: Sequence[Addends], by_slice: Sequence[bool]
+) -> list[Addends]:
     """On several CPUs, blocks would cut across shards. A table's rows serve instead."""
     if jax.default_backend() == "cpu":
         groups = [
@@ -73,14 +73,14 @@ def _has_short_rows(x: jax.Array) -> bool:
     return x.ndim > 1 and x.shape[-1] <= _BLOCK and not jax.typeof(x).sharding.spec[-1]
 
 
-def _plain_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms]:
+def _plain_sums(groups: Sequence[Addends], by_slice: Sequence[bool]) -> list[Addends]:
     return [
         tuple(jnp.sum(x, axis=range(kept, x.ndim)) for x in terms)
         for terms, kept in zip(groups, by_slice, strict=True)
     ]
 
 
-def _blocked_sums(groups: Sequence[Terms], by_slice: Sequence[bool]) -> list[Terms]:
+def _blocked_sums(groups: Sequence[Addends], by_slice: Sequence[bool]) -> list[Addends]:
     """XLA's CPU code fuses its operands into a variadic reduce, but writes them out for a sum."""
     results = []
     for terms, kept in zip(groups, by_slice, strict=True):
@@ -98,7 +98,7 @@ def _split_last_axis(x: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _sum_last_axis(terms: Terms) -> Terms:
+def _sum_last_axis(terms: Addends) -> Addends:
     zeros = tuple(np.zeros((), x.dtype) for x in terms)
     return lax.reduce(
         terms, zeros, lambda a, b: tuple(map(operator.add, a, b)), (terms[0].ndim - 1,)
@@ -106,6 +106,8 @@ def _sum_last_axis(terms: Terms) -> Terms:
 
 
 @_sum_last_axis.defjvp
-def _sum_last_axis_jvp(primals: tuple[Terms], tangents: tuple[Terms]) -> tuple[Terms, Terms]:
+def _sum_last_axis_jvp(
+    primals: tuple[Addends], tangents: tuple[Addends]
+) -> tuple[Addends, Addends]:
     # JAX's own rule fails when only some of the terms move.
     return _sum_last_axis(*primals), tuple(dot.sum(-1) for dot in tangents[0])

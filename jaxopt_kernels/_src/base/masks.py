@@ -63,10 +63,9 @@ def per_leaf(
     prefix: PyTree, params: Params, is_leaf: Callable[[PyTree], bool] | None = None
 ) -> list[Any]:
     """The value that a prefix of `params` gives to each of its leaves. Either may have boxes."""
-    structure: Any
-    values, structure = jax.tree.flatten(boxes.unboxed(prefix), is_leaf)
-    subtrees = structure.flatten_up_to(boxes.unboxed(params))
-    return [x for x, below in zip(values, subtrees, strict=True) for _ in jax.tree.leaves(below)]
+    prefix, params = boxes.unboxed(prefix), boxes.unboxed(params)
+    structure: Any = jax.tree.structure(params)
+    return structure.flatten_up_to(jax.tree.broadcast(prefix, params, is_leaf))
 
 
 def resolve_mask(name: str, mask: Mask, params: Params, default: bool) -> list[bool]:
@@ -135,7 +134,8 @@ def guard_mask_functions(factory: Factory) -> Factory:
     """Makes a function of the params raise when `optax.inject_hyperparams` calls it as a schedule.
 
     Called on the step count, a typical mask returns a plain False, which the factory could not
-    tell from the user's own. Only the signature's `bind` sees the function first.
+    tell from the user's own: decay would be off, in silence. optax calls the function before the
+    factory, and the signature's `bind` is the only code of ours that it runs first.
     """
     signature = inspect.signature(factory)
     factory.__signature__ = _GuardingSignature(  # type: ignore[attr-defined]

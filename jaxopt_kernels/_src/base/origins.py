@@ -18,7 +18,7 @@ import jax
 
 class Kind(enum.Enum):
     CLIPPED = enum.auto()  # From a gradient and the parts of a `Clip`.
-    ELEMENTWISE = enum.auto()  # `detail(*parts)`, which works on any rows of the parts alike.
+    WIDENED = enum.auto()  # From the arrays of a stored weight, whose structure is the detail.
     READ = enum.auto()  # A table, with a gradient that waits for the look-ups in it.
     HELD = enum.auto()  # From a flag and an array, which it equals if the flag is true.
 

@@ -7,10 +7,10 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.base.collectives import axis_names
-from jaxopt_kernels._src.base.types import Params, PyTree, Split, State
+from jaxopt_kernels._src.base.types import Params, Path, PyTree, Split, State
 
 Array = TypeVar("Array", bound=ArrayLike)
 
@@ -34,6 +34,40 @@ def sharded_like_rows(vector: jax.Array, model: jax.Array) -> jax.Array:
     if jax.typeof(vector).sharding.spec[0] == sharding.spec[0]:
         return vector
     return jax.reshard(vector, sharding.update(spec=jax.P(sharding.spec[0])))
+
+
+def full_beside(
+    param: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, value: ArrayLike
+) -> jax.Array:
+    """`jnp.full`, sharded as the parameter is, or as its rows are if the shape is another."""
+    # Under jit, only a data dependence gives the result its parameter's sharding.
+    model = jnp.real(param)
+    if shape != param.shape:
+        model = jnp.expand_dims(model.sum(range(1, param.ndim)), range(1, len(shape)))
+    return jnp.where(False, model.astype(dtype), jnp.asarray(value, dtype))
+
+
+def split_like_params(state: State, params: Params, *, by_row: bool = False) -> State:
+    """Under `jit`, optax's zeros would come out whole on one device.
+
+    An array is split if it has its parameter's shape or, with `by_row`, its length.
+    """
+    axes = slice(1 if by_row else None)
+    traced = {path: x for path, x in jax.tree.leaves_with_path(params) if _is_traced_float(x)}
+
+    def tied(path: Path, x: PyTree) -> PyTree:
+        param = next((traced[path[k:]] for k in range(len(path) + 1) if path[k:] in traced), None)
+        if param is None or not _is_traced_float(x) or x.shape[axes] != param.shape[axes]:
+            return x
+        if jax.typeof(x).memory_space != jax.typeof(param).memory_space:
+            return x
+        return full_beside(param, x.shape, x.dtype, x)
+
+    return jax.tree.map_with_path(tied, state)
+
+
+def _is_traced_float(x: object) -> bool:
+    return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating) and x.ndim > 0
 
 
 def beside(params: Params, state: State) -> State:

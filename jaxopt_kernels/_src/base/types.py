@@ -1,10 +1,9 @@
 """Names for the values that the library passes around."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 import jax
-from jax.typing import ArrayLike
 
 # Python's types cannot describe a pytree, so these say what one holds.
 PyTree: TypeAlias = Any
@@ -20,8 +19,6 @@ Path: TypeAlias = tuple[Hashable, ...]
 # A checked number is a Python float when its value is known, so that an option that is off can
 # leave nothing in the traced program.
 Scalar: TypeAlias = float | jax.Array
-LearningRate: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
-WeightDecay: TypeAlias = LearningRate
 # A boolean scalar, or None when the step is known to be applied.
 Skip: TypeAlias = jax.Array | None
 

@@ -1,63 +1,52 @@
 """Prepares an optimizer's gradients: merges rows, and finds the clipping and the finite check."""
 
-import dataclasses
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.backend import dispatch
-from jaxopt_kernels._src.backend.placement import placement_of
 from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.arguments import is_known
 from jaxopt_kernels._src.base.collectives import split_axes
 from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit
 from jaxopt_kernels._src.base.types import AxisName, Grads, Path, Skip
 from jaxopt_kernels._src.engine.options import Options
-from jaxopt_kernels._src.rows import operations as rows
-from jaxopt_kernels._src.rows.row_sparse import RowSparse, for_step, is_sparse, merged
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged
+from jaxopt_kernels._src.rows.terms import Terms, values_of, with_values
 from jaxopt_kernels._src.step import norms
 from jaxopt_kernels._src.step.norms import Clip, Norm
 from jaxopt_kernels._src.step.trees import ParamTree
 
-
-class Gradient(NamedTuple):
-    values: jax.Array  # In 16 bits, or in the dtype of the leaf's arithmetic.
-    ids: jax.Array | None
-    is_clipped: bool = False  # Whether the `Clip` has yet to scale it.
-    terms: Terms | None = None  # For a lazy step. These values stand in for its own.
-    is_merged: bool = False  # Whether those are as `merge` leaves them.
-
-    @property
-    def addends(self) -> jax.Array | Terms:
-        if self.terms is None or self.is_merged:
-            return self.values
-        return dataclasses.replace(self.terms, values=self.values)
+ByLeaf: TypeAlias = dict[int, jax.Array | Terms]
 
 
-class Prepared(NamedTuple):
-    leaves: list[Gradient]
-    nonfinite: Skip  # None unless it was asked for.
+class Gradients(NamedTuple):
+    by_leaf: ByLeaf
+    nonfinite: Skip = None  # None unless it was asked for.
     clip: Clip | None = None
+    to_clip: Collection[int] = ()  # The leaves that `clip` has yet to scale.
     rounds_clipped: bool = False
 
 
-def prepare(tree: ParamTree, grads: Grads, options: Options, *, lazy: bool) -> Prepared:
-    leaves = []
-    for path, param, grad in zip(tree.paths, tree.leaves, tree.grads(grads), strict=True):
+def merged_terms(grad: RowSparse, options: Options) -> Terms:
+    return Terms(*merged(grad, options.backend), grad.num_rows, is_merged=True)
+
+
+def prepare(
+    tree: ParamTree,
+    grads: Grads,
+    options: Options,
+    read_sparse: Callable[[RowSparse, Options], Terms],
+) -> Gradients:
+    leaves: ByLeaf = {}
+    for i, grad in enumerate(tree.grads(grads)):
         if options.max_grad_norm is not None:
-            check_split(options.axis_name, path, param, grad)
-        if not is_sparse(grad):
-            leaves.append(Gradient(grad, None))
-        elif lazy:
-            leaves.append(_for_lazy_step(grad, options))
-        else:
-            ids, values = merged(grad, options.backend)
-            leaves.append(Gradient(values, ids))
-    arrays = [(path, leaf.addends) for path, leaf in zip(tree.paths, leaves, strict=True)]
+            check_split(options.axis_name, tree.paths[i], tree.leaves[i], grad)
+        leaves[i] = read_sparse(grad, options) if is_sparse(grad) else grad
+    arrays = _arrays(tree, leaves)
     if options.max_grad_norm is None or is_known(options.max_grad_norm, math.inf):
         if options.skip_nonfinite:
             norms.require_whole(arrays, options.axis_name, "the optimizer", "The finite check")
@@ -67,26 +56,13 @@ def prepare(tree: ParamTree, grads: Grads, options: Options, *, lazy: bool) -> P
     norm = norms.norm_of(arrays, options.axis_name, options.backend)
     clip = norms.clip_to(options.max_grad_norm, norm)
     # A gradient that is wider than its leaf may fit only once it is clipped.
-    leaves = [
-        leaf._replace(is_clipped=True)
-        if _fits(leaf.values, param)
-        else leaf._replace(values=clip.scale(leaf.values))
-        for leaf, param in zip(leaves, tree.leaves, strict=True)
-    ]
+    fitting = {i for i, x in leaves.items() if _fits(x, tree.leaves[i])}
+    leaves = {
+        i: x if i in fitting else with_values(x, clip.scale(values_of(x)))
+        for i, x in leaves.items()
+    }
     nonfinite = _spoiled(norm.shrunk, clip) if options.skip_nonfinite else None
-    return Prepared(_cast(tree, leaves), nonfinite, clip)
-
-
-def _for_lazy_step(grad: RowSparse, options: Options) -> Gradient:
-    """Kernels merge as they read. On XLA, the norm or the finite check shares the step's merge."""
-    terms = for_step(grad)
-    is_read_twice = options.max_grad_norm is not None or options.skip_nonfinite
-    if is_read_twice and options.backend != "native":
-        placement, layouts = placement_of(terms.operands()), dispatch.REPLICATED
-        if not dispatch.use_native(options.backend, "the merging of rows", placement, layouts):
-            ids, sums = rows.merge(terms, "xla")
-            return Gradient(sums, ids, terms=Terms(ids, sums, terms.num_rows), is_merged=True)
-    return Gradient(terms.values, terms.ids, terms=terms)
+    return Gradients(_cast(tree, leaves), nonfinite=nonfinite, clip=clip, to_clip=fitting)
 
 
 def note_clipped(
@@ -114,33 +90,25 @@ def check_split(
         )
 
 
-def _unclipped(tree: ParamTree, leaves: list[Gradient], options: Options) -> Prepared:
+def _unclipped(tree: ParamTree, leaves: ByLeaf, options: Options) -> Gradients:
     """Gradients that come straight from `clip_by_global_norm` are traded for those it was given."""
-    first, clip, traded = None, None, set()
-    for i, (leaf, param) in enumerate(zip(leaves, tree.leaves, strict=True)):
-        origin = origins.recall(leaf.values, origins.Kind.CLIPPED)
-        if origin is None or not _steps_alike(leaf.values, param):
-            continue
-        first = first or origin
-        if origin.parts[1] is first.parts[1]:
-            traded.add(id(leaf.values))
-            leaves[i], clip = (
-                Gradient(origin.parts[0], None, is_clipped=True),
-                Clip(*origin.parts[2:]),
-            )
-    leaves, nonfinite = _cast(tree, leaves), None
+    first, traded = None, {}
+    for i, grad in leaves.items():
+        origin = origins.recall(grad, origins.Kind.CLIPPED)
+        if origin is not None and _steps_alike(grad, tree.leaves[i]):
+            first = first or origin
+            if origin.parts[1] is first.parts[1]:
+                traded[i] = origin.parts[0]
+    count = len({id(leaves[i]) for i in traded})
+    clip = None if first is None else Clip(*first.parts[2:])
+    leaves, nonfinite = _cast(tree, leaves | traded), None
     if options.skip_nonfinite:
-        if (
-            first
-            and first.detail == (len(traded), options.axis_name)
-            and len(traded) == len(leaves)
-        ):
-            nonfinite = _spoiled(first.parts[1], Clip(*first.parts[2:]))
+        if first and clip and first.detail == (count, options.axis_name) and count == len(leaves):
+            nonfinite = _spoiled(first.parts[1], clip)
         else:
-            arrays = [(path, leaf.addends) for path, leaf in zip(tree.paths, leaves, strict=True)]
-            nonfinite = norms.any_nonfinite(arrays, options.backend)
+            nonfinite = norms.any_nonfinite(_arrays(tree, leaves), options.backend)
             nonfinite = nonfinite if clip is None else nonfinite | jnp.isnan(clip.factor)
-    return Prepared(leaves, nonfinite, clip, rounds_clipped=True)
+    return Gradients(leaves, nonfinite=nonfinite, clip=clip, to_clip=traded, rounds_clipped=True)
 
 
 def _spoiled(shrunk_sum: jax.Array, clip: Clip) -> jax.Array:
@@ -148,20 +116,28 @@ def _spoiled(shrunk_sum: jax.Array, clip: Clip) -> jax.Array:
     return ~jnp.isfinite(shrunk_sum) | jnp.isnan(clip.factor)
 
 
-def _fits(grad: jax.Array, param: jax.Array) -> bool:
+def _fits(grad: jax.Array | Terms, param: jax.Array) -> bool:
     return compute_dtype(grad.dtype, param.dtype) == compute_dtype(param.dtype)
 
 
-def _steps_alike(grad: jax.Array, param: jax.Array) -> bool:
+def _steps_alike(grad: jax.Array | Terms, param: jax.Array) -> bool:
     """Whether the step would scale and round this gradient just as clipping does."""
     wide = compute_dtype(param.dtype)
     return grad.dtype == wide or (is_16_bit(grad.dtype) and wide == jnp.float32)
 
 
-def _cast(tree: ParamTree, leaves: list[Gradient]) -> list[Gradient]:
+def _arrays(tree: ParamTree, leaves: ByLeaf) -> norms.Arrays:
     return [
-        leaf
-        if leaf.values.dtype == dtype or is_16_bit(leaf.values.dtype)
-        else leaf._replace(values=leaf.values.astype(dtype))
-        for leaf, dtype in zip(leaves, tree.compute_dtypes(), strict=True)
+        (tree.paths[i], x.values if isinstance(x, Terms) and x.is_merged else x)
+        for i, x in leaves.items()
     ]
+
+
+def _cast(tree: ParamTree, leaves: ByLeaf) -> ByLeaf:
+    dtypes = tree.compute_dtypes()
+    return {
+        i: x
+        if x.dtype == dtypes[i] or is_16_bit(x.dtype)
+        else with_values(x, values_of(x).astype(dtypes[i]))
+        for i, x in leaves.items()
+    }

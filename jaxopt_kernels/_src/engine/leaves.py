@@ -1,43 +1,42 @@
-"""What both back ends are given for a step, and what they return."""
+"""What XLA and the kernels alike are given for a step, and what they return."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
 
+from jaxopt_kernels._src.base.arguments import as_dtype
 from jaxopt_kernels._src.base.collectives import split_axes, surely_split_axes
-from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit, real_dtype
-from jaxopt_kernels._src.base.types import Axes, AxisName, Scalar, Skip
-from jaxopt_kernels._src.engine.rule import Rule, pytree
-from jaxopt_kernels._src.rows.terms import Columns, Terms
+from jaxopt_kernels._src.base.dtypes import compute_dtype, real_dtype
+from jaxopt_kernels._src.base.pytrees import pytree, static
+from jaxopt_kernels._src.base.types import Axes, AxisName, Path, Scalar, Skip, Updates
+from jaxopt_kernels._src.engine.rule import Rule
+from jaxopt_kernels._src.rows.terms import Terms, values_of
 from jaxopt_kernels._src.step.norms import Clip
+from jaxopt_kernels._src.storage.formats import Format
 from jaxopt_kernels._src.storage.rounding import Noise
 
 
-class Traits(NamedTuple):
-    """What is known of a leaf while it is traced."""
-
-    decays: bool
-    has_ratio: bool
-    by_row: bool  # Its ratio, or its slots that can be, are by slice of axis 0.
-    is_clipped: bool  # The step's `clip` has yet to scale its gradient.
-    rounds_clipped: bool  # And then to round it to its own dtype, as `clip_by_global_norm` does.
-    path_hash: int
-
-
 @pytree
-class Stored:
-    """One parameter with its gradient and state, in the dtypes that they came in."""
+class StoredLeaf:
+    """One parameter with its gradient and state, as they came in. A `Leaf` is loaded from it."""
 
-    slots: tuple[jax.Array, ...]  # In the rule's order.
-    master: jax.Array | None
-    param: jax.Array
-    grad_values: jax.Array
-    grad_ids: jax.Array | None
+    weight: Format
+    slots: tuple[Format, ...]  # In the rule's order.
+    grad: jax.Array | Terms  # In 16 bits, or in the dtype of the leaf's arithmetic.
     lr_scale: Scalar  # Or a vector along axis 0.
-    traits: Traits = dataclasses.field(metadata={"static": True})
-    row_steps: jax.Array | None  # If it catches up, the step that each row stands at.
+    path: Path = static()
+    decays: bool = static()
+    has_ratio: bool = static()
+    by_row: bool = static()  # Its ratio, or its slots that can be, are by slice of axis 0.
+    is_clipped: bool = static()  # The step's `clip` has yet to scale its gradient.
+
+    is_lazy: ClassVar[bool] = False  # Whether only the rows that its gradient lists are stepped.
+
+    @property
+    def param(self) -> jax.Array:
+        return self.weight.array
 
     @property
     def dtype(self) -> np.dtype:
@@ -45,127 +44,66 @@ class Stored:
         return compute_dtype(self.param.dtype)
 
     @property
+    def grad_ids(self) -> jax.Array | None:
+        return self.grad.ids if isinstance(self.grad, Terms) else None
+
+    @property
+    def terms(self) -> Terms:
+        """Its gradient by rows. On a shard, it has the shard's number of them."""
+        if isinstance(self.grad, Terms):
+            return dataclasses.replace(self.grad, num_rows=len(self.param))
+        return Terms(None, self.grad, len(self.param))
+
+    @property
     def scales_slices(self) -> bool:
         return np.ndim(self.lr_scale) > 0
 
     @property
-    def is_rounded(self) -> bool:
-        """Whether it keeps anything in 16 bits alone."""
-        kept = *self.slots, self.param if self.master is None else self.master
-        return any(is_16_bit(x.dtype) for x in kept)
-
-    @property
     def rounds_slots(self) -> bool:
         """Whether stored slots differ from those that the step goes on from."""
-        return any(x.dtype not in (self.dtype, real_dtype(self.dtype)) for x in self.slots)
+        return any(x.array.dtype not in (self.dtype, real_dtype(self.dtype)) for x in self.slots)
 
     @property
     def extent(self) -> tuple[tuple[int, ...], jax.Array | None]:
         """The shape of the whole parameter and, if this has only some rows, their ids."""
         return self.param.shape, None
 
-    @property
-    def terms(self) -> Terms:
-        return Terms(self.grad_ids, self.grad_values, len(self.param))
-
-    @property
-    def has_gradient(self) -> jax.Array | bool:
-        """Whether a row at hand has a gradient, rather than being there only to catch up."""
-        return len(self.grad_values) > 0
-
-    def after(self, new: "Outcome") -> Self:
-        assert new.param is not None
-        return dataclasses.replace(
-            self, slots=new.slots, master=new.master, param=new.param, row_steps=new.row_steps
-        )
-
 
 @pytree
-class Table(Stored):
-    """A parameter of which only the rows that its gradient lists are worked on."""
+class SteppedLeaf:
+    """A leaf after a step. Unless that is applied, its parameter has yet to move."""
 
-    sources: jax.Array | None
-    weights: jax.Array | None
-    columns: Columns | None = dataclasses.field(metadata={"static": True})
-    is_merged: bool = dataclasses.field(metadata={"static": True})
-
-    def listing(self, ids: jax.Array) -> Self:
-        return dataclasses.replace(self, grad_ids=ids, is_merged=False)
-
-    @property
-    def terms(self) -> Terms:
-        return Terms(
-            self.grad_ids,
-            self.grad_values,
-            len(self.param),
-            self.sources,
-            self.weights,
-            self.columns,
-        )
-
-
-@pytree
-class Block(Stored):
-    """The listed rows of a table, gathered, and followed by rows of zeros."""
-
-    ids: jax.Array
-    table_rows: int = dataclasses.field(metadata={"static": True})
-    sources: jax.Array | None  # If it catches up: 0, 1, 2, ..., but -1 at a row without a gradient.
-
-    @property
-    def has_gradient(self) -> jax.Array | bool:
-        return self.sources is None or self.sources >= 0
-
-    @property
-    def terms(self) -> Terms:
-        return Terms(None, self.grad_values, len(self.param), self.sources)
-
-    @property
-    def extent(self) -> tuple[tuple[int, ...], jax.Array | None]:
-        return (self.table_rows, *self.param.shape[1:]), self.ids
+    slots: tuple[Format, ...]
+    weight: Format | None = None
+    change: jax.Array | None = None  # Given if it is needed and does not follow from stored slots.
+    update: Updates = None  # Once `on_xla.with_updates` has made it.
 
 
 @pytree
 class Step:
-    """What all leaves of one precision share. Its numbers have their real dtype."""
+    """What all leaves share."""
 
     rule: Rule
     lr: Scalar
     weight_decay: Scalar
-    t: jax.Array
+    t: jax.Array  # The step's number, from 1, in the real dtype of its arithmetic.
     clip: Clip | None
     skip: Skip
-    noise_key: jax.Array | None  # None unless something is rounded stochastically.
+    noise_key: jax.Array | None
     apply: bool  # Whether parameters move here. Otherwise the caller asks for updates.
-    axis_name: AxisName = dataclasses.field(metadata={"static": True})
+    rounds_clipped: bool  # To the gradient's own dtype, as `clip_by_global_norm` does.
+    axis_name: AxisName = static()
 
-    def sum_axes(self, leaf: Stored) -> Axes:
-        return split_axes(self.axis_name, leaf.param, leaf.grad_values)
+    def in_dtype(self, dtype: np.dtype) -> Self:
+        numbers = {x: getattr(self, x) for x in ("rule", "lr", "weight_decay", "t", "clip")}
+        return dataclasses.replace(self, **jax.tree.map(lambda x: as_dtype(x, dtype), numbers))
 
-    def noise(self, leaf: Stored) -> Noise | None:
-        if self.noise_key is None:
-            return None
-        axes = surely_split_axes(self.axis_name, leaf.param)
-        return Noise(self.noise_key, leaf.traits.path_hash, axes, *leaf.extent)
+    def sum_axes(self, leaf: StoredLeaf) -> Axes:
+        return split_axes(self.axis_name, leaf.param, values_of(leaf.grad))
 
-
-class Outcome(NamedTuple):
-    """A leaf after a step. Unless that is applied, only its slots have moved."""
-
-    slots: tuple[jax.Array, ...]
-    master: jax.Array | None = None
-    param: jax.Array | None = None
-    change: jax.Array | None = None  # Given if it is needed and does not follow from stored slots.
-    row_steps: jax.Array | None = None
-
-
-class Visit(NamedTuple):
-    """What is asked of the listed rows of some tables, each of which has a history."""
-
-    steps: jax.Array  # A row that stands at an earlier step catches up to this one.
-    stamp: jax.Array | None  # The step that they are then said to stand at. None: all are there.
-    history: jax.Array
-    measures: bool  # Whether to sum the products that they have once they have caught up.
+    def noise(self, leaf: StoredLeaf, name: str = "param") -> Noise:
+        (shape, ids), axes = leaf.extent, surely_split_axes(self.axis_name, leaf.param)
+        return Noise(self.noise_key, leaf.path, shape, name=name, row_axes=axes, ids=ids)
 
 
 class Ratios(NamedTuple):

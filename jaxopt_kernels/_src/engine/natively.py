@@ -1,7 +1,9 @@
 """Steps leaves in a rule's kernel. This is the Python side of native/ffi/leaves.h."""
 
+import dataclasses
 import enum
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +14,10 @@ from jaxopt_kernels._src.backend import cuda, library
 from jaxopt_kernels._src.backend.placement import Layout, Placement
 from jaxopt_kernels._src.base.arguments import is_known
 from jaxopt_kernels._src.base.collectives import axis_names, marked_varying, varying_axes
-from jaxopt_kernels._src.base.types import Axes, AxisName, Scalar, Split
-from jaxopt_kernels._src.engine.leaves import Outcome, Ratios, Step, Stored, Table, Visit
+from jaxopt_kernels._src.base.types import Axes, Scalar, Split
+from jaxopt_kernels._src.engine.leaves import Ratios, Step, SteppedLeaf, StoredLeaf
+from jaxopt_kernels._src.rows.terms import values_of
 from jaxopt_kernels._src.storage import rounding
-from jaxopt_kernels._src.tables.idling import FACTORS, Form
 
 # XLA's compile time grows faster than the square of the number of arrays that one call overwrites.
 MAX_LEAVES = 64
@@ -25,96 +27,66 @@ class _Phase(enum.IntEnum):
     WHOLE = 0
     MEASURE = 1
     FINISH = 2
-    CATCH_UP = 3
 
 
-def obstacle(leaf: Stored, placement: Placement, axis_name: AxisName) -> str | None:
-    """Why the kernel cannot step this leaf, or None."""
+def obstacle(step: Step, leaf: StoredLeaf, placement: Placement) -> str | None:
+    """Why no kernel can step this leaf, or None."""
+    is_sparse = leaf.grad_ids is not None
+    if not step.rule.has_kernel:
+        return f"{step.rule.name} has no kernel."
     if leaf.dtype.kind == "c":
         return "it is complex."
-    is_sparse = leaf.grad_ids is not None
-    if leaf.traits.by_row and leaf.traits.has_ratio:
+    if leaf.by_row and leaf.has_ratio:
         return "its ratio is by row."
-    if leaf.traits.by_row and leaf.scales_slices:
+    if leaf.by_row and leaf.scales_slices:
         return "its state is by row, and its lr_scale is a vector."
-    if leaf.traits.by_row and is_sparse and not isinstance(leaf, Table):
+    if leaf.by_row and is_sparse and not leaf.is_lazy:
         return "its state is by row, and its gradient is a RowSparse outside lazy_rows."
     if placement.layout in (Layout.EXPLICIT, Layout.AUTOMATIC):
         if is_sparse:
             return f"its gradient is a RowSparse, and its arrays {placement.layout.value}."
-        if leaf.traits.by_row or isinstance(leaf, Table):
+        if leaf.by_row or leaf.is_lazy:
             return f"it has state by row, and its arrays {placement.layout.value}."
-    if not set(axis_names(axis_name)) <= set(placement.mesh.manual_axes):
-        return f"axis_name={axis_name!r} does not name axes of a shard_map or pmap."
+    if not set(axis_names(step.axis_name)) <= set(placement.mesh.manual_axes):
+        return f"axis_name={step.axis_name!r} does not name axes of a shard_map or pmap."
     return None
 
 
 def run(
     step: Step,
-    leaves: list[Stored],
+    leaves: Sequence[StoredLeaf],
     splits: list[Split] | None = None,
     *,
-    idle_sums: jax.Array | None = None,
-) -> tuple[list[Outcome], Ratios]:
+    other_sums: jax.Array | None = None,
+) -> tuple[list[SteppedLeaf], Ratios]:
     """`on_xla.run`, in one call for all leaves, or in two with the sums exchanged between them."""
     sum_axes = [
-        (step.sum_axes(leaf) if splits is None else sum(splits[i], ()))
-        if leaf.traits.has_ratio
-        else ()
+        (step.sum_axes(leaf) if splits is None else sum(splits[i], ())) if leaf.has_ratio else ()
         for i, leaf in enumerate(leaves)
     ]
-    call = _Call(step, leaves, splits)
     # A leaf's results differ between shards if any of its operands does, but for its summed ratio.
     varying = [varying_axes(step, leaf) for leaf in leaves]
+    in_ratio = step.rule, step.clip, step.skip, step.t, step.weight_decay
     ratios_vary = [
-        tuple(
-            a
-            for a in varying_axes(step.rule, step.clip, step.skip, step.t, step.weight_decay, leaf)
-            if a not in axes
-        )
-        if leaf.traits.has_ratio
-        else ()
+        tuple(a for a in varying_axes(in_ratio, leaf) if a not in axes) if leaf.has_ratio else ()
         for leaf, axes in zip(leaves, sum_axes, strict=True)
     ]
-    slots = [leaf.slots for leaf in leaves]
-    if any(sum_axes) or idle_sums is not None:
-        measured, (sums, _) = call(_Phase.MEASURE, slots)
-        slots = [outcome.slots for outcome in measured]
-        sums = _summed(sums, sum_axes, varying)
-        outcomes, ratios = call(
-            _Phase.FINISH, slots, sums if idle_sums is None else sums + idle_sums
-        )
+    run_phase = functools.partial(_run_phase, step, splits)
+    if any(sum_axes) or other_sums is not None:
+        measured, (sums, _) = run_phase(_Phase.MEASURE, leaves)
+        pairs = zip(leaves, measured, strict=True)
+        leaves = [dataclasses.replace(old, slots=new.slots) for old, new in pairs]
+        sums = summed(sums, sum_axes, varying)
+        sums = sums if other_sums is None else sums + other_sums
+        stepped, ratios = run_phase(_Phase.FINISH, leaves, sums)
     else:
-        outcomes, ratios = call(_Phase.WHOLE, slots)
+        stepped, ratios = run_phase(_Phase.WHOLE, leaves)
     needed = list(map(marked_varying, ratios.needed, ratios_vary))
     logged = marked_varying(ratios.logged, tuple(dict.fromkeys(sum(ratios_vary, ()))))
-    return list(map(marked_varying, outcomes, varying)), Ratios(logged, needed)
+    return list(map(marked_varying, stepped, varying)), Ratios(logged, needed)
 
 
-def catch_up(
-    step: Step, leaves: list[Stored], visit: Visit
-) -> tuple[list[Outcome], jax.Array | None]:
-    """`on_xla.catch_up`, for the listed rows of all leaves in one call."""
-    idling, call = step.rule.idling(), _Call(step, leaves, None)
-    assert idling is not None
-    call.options["form"] = idling.form | Form.GIVES_PRODUCTS * visit.measures
-    steps = jnp.stack([visit.steps, visit.steps if visit.stamp is None else visit.stamp])
-    outcomes, (products, _) = call(
-        _Phase.CATCH_UP, [leaf.slots for leaf in leaves], steps, visit.history
-    )
-    varying = [varying_axes(step.skip, step.noise_key, visit, leaf) for leaf in leaves]
-    outcomes = list(map(marked_varying, outcomes, varying))
-    if not visit.measures:
-        return outcomes, None
-    sum_axes = list(map(step.sum_axes, leaves))
-    unsummed = [
-        a for own, axes in zip(varying, sum_axes, strict=True) for a in own if a not in axes
-    ]
-    products = _summed(products, sum_axes, varying)
-    return outcomes, marked_varying(products, tuple(dict.fromkeys(unsummed)))
-
-
-def _summed(sums: jax.Array, sum_axes: list[Axes], varying: list[Axes]) -> jax.Array:
+def summed(sums: jax.Array, sum_axes: list[Axes], varying: list[Axes]) -> jax.Array:
     """Each leaf's row of sums, added up over the axes that split it."""
     for axes in dict.fromkeys(filter(None, sum_axes)):
         rows = np.flatnonzero([own == axes for own in sum_axes])
@@ -123,115 +95,138 @@ def _summed(sums: jax.Array, sum_axes: list[Axes], varying: list[Axes]) -> jax.A
     return sums
 
 
-class _Call:
-    def __init__(self, step: Step, leaves: list[Stored], splits: list[Split] | None) -> None:
-        self.step, self.leaves, self.dtype = step, leaves, step.t.dtype
-        self.numbers: dict[str, Scalar] = step.rule.at(step.t).numbers() | {
-            "lr": step.lr,
-            "weight_decay": step.weight_decay,
-            "skip": 0.0 if step.skip is None else step.skip.astype(self.dtype),
-        }
-        if step.clip is not None:
-            self.numbers |= {"clip_shrink": step.clip.shrink, "clip_factor": step.clip.factor}
-        scales = [1.0 if leaf.scales_slices else leaf.lr_scale for leaf in leaves]
-        scaled = not all(is_known(scale, 1) for scale in scales)
-        self.options: dict[str, int | Sequence[int]] = {"scaled": scaled, **step.rule.form()}
-        self.shared: list[jax.Array] = []
-        self.run_starts: list[jax.Array | None] = [None] * len(leaves)
-        if step.noise_key is not None:
-            names = "param", *step.rule.slots()
-            self.options["salts"] = [
-                rounding.salt(x.traits.path_hash, name) for x in leaves for name in names
-            ]
-            self.shared.append(step.noise_key)
-            splits = splits or [(noise.row_axes,) for noise in map(step.noise, leaves) if noise]
-            self.run_starts = [
-                _run_starts(*leaf.extent, split) for leaf, split in zip(leaves, splits, strict=True)
-            ]
-        if scaled:
-            self.shared.append(jnp.asarray(scales, self.dtype))
-
-    def __call__(
-        self, phase: _Phase, slots: list[tuple[jax.Array, ...]], *shared: jax.Array
-    ) -> tuple[list[Outcome], Ratios]:
-        count, measures = len(self.leaves), phase is _Phase.MEASURE
-        apply, updates = self.step.apply and not measures, not self.step.apply and not measures
-        catches_up, by_row = phase is _Phase.CATCH_UP, self.leaves[0].traits.by_row
-        has_terms = catches_up or by_row or isinstance(self.leaves[0], Table)
-        operands, in_place, flags = [*self.shared, *shared], {}, []
-        summary_shape = (FACTORS, FACTORS) if catches_up else (2,) if measures else ()
-        results: list[library.Shaped] = [self._array((count, *summary_shape))]
-        expected = []
-        for leaf, own_slots, starts in zip(self.leaves, slots, self.run_starts, strict=True):
-            weights = [leaf.param] if leaf.master is None else [leaf.param, leaf.master]
-            row_steps = [leaf.row_steps] if catches_up and leaf.row_steps is not None else []
-            for k, array in enumerate([*weights, *own_slots, *row_steps]):
-                if apply or k >= len(weights):
-                    in_place[len(operands)] = len(results)
-                    results.append(array)
-                operands.append(array)
-            grad = leaf.terms.operands() if has_terms else [leaf.grad_ids, leaf.grad_values]
-            operands += [x for x in (*grad, starts) if x is not None]
-            if leaf.scales_slices:
-                operands.append(jnp.asarray(leaf.lr_scale))
-            change = updates and leaf.rounds_slots
-            ratio = updates and not change and leaf.traits.has_ratio
-            results += [self._array(leaf.param.shape)] * change + [self._array(())] * ratio
-            expected.append((change, ratio))
-            flags.append(_flags(leaf, starts is not None, change, ratio, has_terms))
-        tables = [leaf.terms for leaf in self.leaves if has_terms]
-        measured = [leaf for leaf in self.leaves if leaf.traits.has_ratio]
-        sums = FACTORS * (FACTORS + 1) // 2 if catches_up else 2 * bool(measured)
-        summary, *arrays = library.call(
-            f"jk_{self.step.rule.name}",
-            operands,
-            results,
-            numbers=self.numbers,
-            dtype=self.dtype,
-            options={
-                **self.options,
-                "apply": apply,
-                "phase": phase,
-                "by_row": by_row,
-                "flags": flags,
-                "terms": [n for terms in tables for n in terms.layout()],
-            },
-            in_place=in_place,
-            work=cuda.Work(tables, [x.param.size for x in measured if not has_terms], sums),
-            cpu_only=any(leaf.scales_slices for leaf in self.leaves),
-        )
-
-        rest, outcomes, ratios = iter(arrays), [], []
-        for leaf, (change, ratio) in zip(self.leaves, expected, strict=True):
-            param = next(rest) if apply else None
-            master = next(rest) if apply and leaf.master is not None else None
-            new_slots = tuple(next(rest) for _ in leaf.slots)
-            new_steps = next(rest) if catches_up else None
-            outcomes.append(
-                Outcome(new_slots, master, param, next(rest) if change else None, new_steps)
-            )
-            ratios.append(next(rest) if ratio else None)
-        return outcomes, Ratios(summary, ratios)
-
-    def _array(self, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, self.dtype)
-
-
-def _run_starts(shape: tuple[int, ...], ids: jax.Array | None, split: Split) -> jax.Array | None:
-    """Consecutive in the whole leaf are a block's row, and a shard from its last split axis on."""
-    if ids is not None:
-        return rounding.whole_index(shape, split, 1, ids)
-    split_at = [axis for axis, over in enumerate(split) if over]
-    return rounding.whole_index(shape, split, split_at[-1]) if split_at else None
-
-
-def _flags(
-    leaf: Stored, has_runs: bool, wants_change: bool, wants_ratio: bool, has_terms: bool
-) -> int:
-    traits, is_sparse = leaf.traits, leaf.grad_ids is not None and not has_terms
-    bits = (
-        *(leaf.master is not None, is_sparse, traits.decays, traits.has_ratio),
-        *(traits.is_clipped, traits.rounds_clipped, has_runs, wants_change, wants_ratio),
-        *(traits.by_row, has_terms, leaf.scales_slices),
+def _run_phase(
+    step: Step,
+    splits: list[Split] | None,
+    phase: _Phase,
+    leaves: Sequence[StoredLeaf],
+    *sums: jax.Array,
+) -> tuple[list[SteppedLeaf], Ratios]:
+    measures, by_row = phase is _Phase.MEASURE, leaves[0].by_row
+    return call(
+        f"jk_{step.rule.name}",
+        dataclasses.replace(step, apply=step.apply and not measures),
+        leaves,
+        splits=splits,
+        shared=sums,
+        options={"phase": phase, "by_row": by_row, **step.rule.form()},
+        by_terms=by_row or leaves[0].is_lazy,
+        for_updates=not step.apply and not measures,
+        summary_shape=(2,) if measures else (),
+        sums=2 * any(leaf.has_ratio for leaf in leaves),
     )
-    return sum(bit << position for position, bit in enumerate(bits))
+
+
+def call(
+    kernel: str,
+    step: Step,
+    leaves: Sequence[StoredLeaf],
+    *,
+    splits: list[Split] | None = None,
+    shared: Sequence[jax.Array],
+    options: Mapping[str, int],
+    by_terms: bool,
+    for_updates: bool = False,
+    summary_shape: tuple[int, ...],
+    sums: int,
+) -> tuple[list[SteppedLeaf], Ratios]:
+    """Calls a kernel that overwrites the leaves' slots and, if the step is applied, their weights.
+
+    Args:
+        kernel: Its symbol.
+        step: What the leaves share.
+        leaves: At most `MAX_LEAVES`.
+        splits: How each leaf is split, if the kernel is run on the shards of a mesh.
+        shared: The kernel's own operands.
+        options: Its own options.
+        by_terms: Whether it goes over the terms of each gradient, rather than over elements.
+        for_updates: Whether it returns what `on_xla.with_updates` needs.
+        summary_shape: The shape of what it returns for each leaf in place of the logged ratio.
+        sums: How many sums it takes over each leaf.
+    """
+    dtype = step.t.dtype
+    scales = [1.0 if leaf.scales_slices else leaf.lr_scale for leaf in leaves]
+    scaled = not all(is_known(scale, 1) for scale in scales)
+    operands = [] if step.noise_key is None else [step.noise_key]
+    operands += [jnp.asarray(scales, dtype), *shared] if scaled else shared
+    results: list[library.Shaped] = [jax.ShapeDtypeStruct((len(leaves), *summary_shape), dtype)]
+    in_place, flags, returned = {}, [], []
+    for i, leaf in enumerate(leaves):
+        weight, slots = jax.tree.leaves(leaf.weight), jax.tree.leaves(leaf.slots)
+        for k, array in enumerate(weight + slots):
+            if step.apply or k >= len(weight):
+                in_place[len(operands)] = len(results)
+                results.append(array)
+            operands.append(array)
+        starts = _run_starts(step, leaf, splits[i] if splits else None)
+        grad = leaf.terms.operands() if by_terms else [leaf.grad_ids, values_of(leaf.grad)]
+        scale = jnp.asarray(leaf.lr_scale) if leaf.scales_slices else None
+        operands += [x for x in (*grad, starts, scale) if x is not None]
+
+        change = ratio = None
+        if for_updates and leaf.rounds_slots:
+            results.append(change := jax.ShapeDtypeStruct(leaf.param.shape, dtype))
+        elif for_updates and leaf.has_ratio:
+            results.append(ratio := jax.ShapeDtypeStruct((), dtype))
+        returned.append((leaf.weight if step.apply else None, leaf.slots, change, ratio))
+        bits = (
+            *(leaf.weight.kernel_code, leaf.grad_ids is not None and not by_terms, leaf.decays),
+            *(leaf.has_ratio, leaf.is_clipped, step.rounds_clipped, starts is not None),
+            *(change is not None, ratio is not None, leaf.by_row, by_terms, leaf.scales_slices),
+        )
+        flags.append(sum(bit << position for position, bit in enumerate(bits)))
+
+    tables = [leaf.terms for leaf in leaves if by_terms]
+    sizes = [leaf.param.size for leaf in leaves if leaf.has_ratio and not by_terms]
+    summary, *arrays = library.call(
+        kernel,
+        operands,
+        results,
+        numbers=_numbers(step),
+        dtype=dtype,
+        options={
+            "apply": step.apply,
+            "scaled": scaled,
+            "flags": flags,
+            "terms": [n for terms in tables for n in terms.layout()],
+            **_salts(step, leaves),
+            **options,
+        },
+        in_place=in_place,
+        work=cuda.Work(tables=tables, sizes=sizes, sums=sums),
+        cpu_only=any(leaf.scales_slices for leaf in leaves),
+    )
+    parts = jax.tree.unflatten(jax.tree.structure(returned), arrays)
+    stepped = [SteppedLeaf(slots, weight=weight, change=x) for weight, slots, x, _ in parts]
+    return stepped, Ratios(logged=summary, needed=[ratio for *_, ratio in parts])
+
+
+def _numbers(step: Step) -> dict[str, Scalar]:
+    skip = 0.0 if step.skip is None else step.skip.astype(step.t.dtype)
+    numbers = step.rule.at(step.t).numbers()
+    numbers |= {"lr": step.lr, "weight_decay": step.weight_decay, "skip": skip}
+    if step.clip is not None:
+        numbers |= {"clip_shrink": step.clip.shrink, "clip_factor": step.clip.factor}
+    return numbers
+
+
+def _salts(step: Step, leaves: Sequence[StoredLeaf]) -> dict[str, list[int]]:
+    if step.noise_key is None:
+        return {}
+    names = "param", *step.rule.slots()
+    return {"salts": [rounding.salt(leaf.path, name) for leaf in leaves for name in names]}
+
+
+def _run_starts(step: Step, leaf: StoredLeaf, split: Split | None) -> jax.Array | None:
+    """For the noise, the index in the whole leaf at which each run of elements at hand starts.
+
+    A run is a row if only some are at hand, and otherwise a shard from its last split axis on.
+    """
+    if step.noise_key is None:
+        return None
+    noise = step.noise(leaf)
+    split = (noise.row_axes,) if split is None else split
+    if noise.ids is not None:
+        return rounding.whole_index(noise.shape, split, 1, noise.ids)
+    split_at = [axis for axis, over in enumerate(split) if over]
+    return rounding.whole_index(noise.shape, split, split_at[-1]) if split_at else None

@@ -12,6 +12,7 @@ from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.base import arguments, masks
 from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, NORM_LIMIT, SCHEDULED
 from jaxopt_kernels._src.base.types import AxisName, Mask, Params, Scalar, Scales
+from jaxopt_kernels._src.storage.precision import Precision
 
 Scheduled: TypeAlias = Scalar | Callable[[jax.Array], ArrayLike]
 
@@ -36,10 +37,8 @@ class Options:
     weight_decay: Scheduled
     weight_decay_mask: NamedMask
     skip_nonfinite: bool
-    master_weights: bool
+    precision: Precision
     state_dtype: np.dtype | None
-    stochastic_rounding: bool
-    seed: jax.Array | np.ndarray
     axis_name: AxisName
     backend: str
     max_grad_norm: Scalar | None
@@ -57,10 +56,8 @@ class Options:
                 "weight_decay_mask", given["weight_decay_mask"], default=True
             ),
             skip_nonfinite=arguments.flag("skip_nonfinite", given["skip_nonfinite"]),
-            master_weights=arguments.flag("master_weights", given["master_weights"]),
+            precision=Precision.checked(*(given[name] for name in Precision._fields)),
             state_dtype=arguments.state_dtype(given["state_dtype"]),
-            stochastic_rounding=arguments.flag("stochastic_rounding", given["stochastic_rounding"]),
-            seed=arguments.seed(given["seed"]),
             axis_name=given["axis_name"],
             backend=given["backend"],
             max_grad_norm=arguments.optional_number("max_grad_norm", limit, NORM_LIMIT),

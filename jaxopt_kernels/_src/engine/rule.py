@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,6 @@ import jax.numpy as jnp
 from jaxopt_kernels._src.base.arguments import is_known
 from jaxopt_kernels._src.base.types import Scalar, State
 from jaxopt_kernels._src.rows import operations as rows
-from jaxopt_kernels._src.tables.idling import Idling
-
-Class = TypeVar("Class", bound=type)
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-def pytree(cls: Class) -> Class:
-    """Makes a frozen dataclass whose fields may be traced."""
-    jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
-    return cls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,8 +63,9 @@ class Rule(abc.ABC):
     engine adds the sums up across shards. Then each parameter moves.
     """
 
-    name: ClassVar[str]  # Its kernel is jk_<name>.
+    name: ClassVar[str]
     state_type: ClassVar[type[State]]
+    has_kernel: ClassVar[bool] = False  # Whether the C++ lists a rule of this name.
 
     @abc.abstractmethod
     def slots(self) -> Mapping[str, Slot]:
@@ -84,21 +75,13 @@ class Rule(abc.ABC):
     def change(self, leaf: Leaf) -> jax.Array:
         """What is added to the parameter, once the slots have advanced."""
 
-    @abc.abstractmethod
     def numbers(self) -> dict[str, Scalar]:
-        """What its arithmetic in native/math asks for."""
-
-    @abc.abstractmethod
-    def idling(self) -> Idling | None:
-        """What it does to a row without a gradient, or None if it does nothing."""
+        """What its kernel's arithmetic asks for."""
+        return {}
 
     def form(self) -> dict[str, int]:
         """The options that say which of its kernels is meant, if it has several."""
         return {}
-
-    def why_not_catch_up(self, decays: bool) -> str | None:
-        """Why `idling` does not hold for a leaf, and what to do about it."""
-        return None
 
     def at(self, t: jax.Array) -> Self:
         """This rule with the numbers of step t = 1, 2, ..., which all leaves share."""

@@ -1,0 +1,1 @@
+"""Smooth L1, with a kernel for its sum and for its gradient. It imports base and backend."""

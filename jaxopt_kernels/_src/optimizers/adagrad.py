@@ -9,19 +9,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, flag, number
 from jaxopt_kernels._src.base.masks import guard_mask_functions
 from jaxopt_kernels._src.base.numerics import square
-from jaxopt_kernels._src.base.types import (
-    AxisName,
-    LearningRate,
-    Mask,
-    Params,
-    Scalar,
-    Scales,
-    WeightDecay,
-)
+from jaxopt_kernels._src.base.pytrees import pytree
+from jaxopt_kernels._src.base.types import AxisName, Mask, Params, Scalar, Scales
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import NamedMask, Options
-from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
+from jaxopt_kernels._src.engine.rule import Leaf, Slot
 from jaxopt_kernels._src.optimizers.rmsprop import DECAY_IS_SCALED, RootScaling
+from jaxopt_kernels._src.tables.idling import IdlingRule
 
 
 class AdagradState(NamedTuple):
@@ -35,9 +29,10 @@ class AdagradState(NamedTuple):
 
 
 @pytree
-class Adagrad(Rule):
+class Adagrad(IdlingRule):
     name = "adagrad"
     state_type = AdagradState
+    has_kernel = True
 
     initial: Scalar
     root: RootScaling
@@ -63,13 +58,13 @@ class Adagrad(Rule):
 
 @guard_mask_functions
 def adagrad(
-    learning_rate: LearningRate,
+    learning_rate: optax.ScalarOrSchedule,
     initial_accumulator_value: ArrayLike = 0.1,
     eps: ArrayLike = 1e-7,
     *,
     eps_in_sqrt: bool = True,
     rowwise_mask: Mask = None,
-    weight_decay: WeightDecay = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
@@ -86,6 +81,8 @@ def adagrad(
     See Duchi, Hazan and Singer, "Adaptive subgradient methods for online learning and stochastic
     optimization" (2011).
 
+    The arguments from `skip_nonfinite` on are the same for every optimizer. See `adamw`.
+
     Args:
         learning_rate: A number, or a schedule of the number of steps applied so far.
         initial_accumulator_value: The value at which s starts.
@@ -96,20 +93,6 @@ def adagrad(
             one. By default, none.
         weight_decay: wd, added to the gradient: a number, or a schedule like the rate's.
         weight_decay_mask: The leaves that decay. By default, all.
-        skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
-        master_weights: Step 16-bit parameters through a float32 copy.
-        state_dtype: The dtype of the state, such as bfloat16. By default, float32 or wider.
-        stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
-            small steps count on average. If False, round to nearest, which loses them.
-        seed: Chooses the noise of stochastic rounding.
-        axis_name: The `shard_map` axis over which leaves are split, and norms summed. () says that
-            the shards are independent.
-        backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
-            where none does.
-        max_grad_norm: Clip the gradients to this global norm first, without writing them.
-        lr_scale: Multiplies each leaf's rate: a pytree (or prefix) of numbers, or a function of the
-            params that returns one. A vector has a number for each slice of axis 0, as for stacked
-            layers. At 0 a leaf or slice keeps its bits, and only its state advances.
 
     Returns:
         A transformation whose state is an `AdagradState`.

@@ -10,19 +10,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_kernels._src.base.arguments import BELOW_ONE, NON_NEGATIVE, number
 from jaxopt_kernels._src.base.masks import guard_mask_functions
 from jaxopt_kernels._src.base.numerics import divide, one_minus_power, sqrt, square
-from jaxopt_kernels._src.base.types import (
-    AxisName,
-    LearningRate,
-    Mask,
-    Params,
-    Scalar,
-    Scales,
-    WeightDecay,
-)
+from jaxopt_kernels._src.base.pytrees import pytree
+from jaxopt_kernels._src.base.types import AxisName, Mask, Params, Scalar, Scales
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
-from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
+from jaxopt_kernels._src.engine.rule import Leaf, Slot
 from jaxopt_kernels._src.tables.idle_forms import AdamIdling
+from jaxopt_kernels._src.tables.idling import IdlingRule
 
 
 class AdamWState(NamedTuple):
@@ -54,9 +48,10 @@ class Moments(NamedTuple):
 
 
 @pytree
-class AdamW(Rule):
+class AdamW(IdlingRule):
     name = "adamw"
     state_type: ClassVar[type] = AdamWState
+    has_kernel = True
 
     moments: Moments
 
@@ -87,7 +82,7 @@ class AdamW(Rule):
         return {"one_minus_b1": 1 - h.b1, "one_minus_b2": 1 - h.b2, **h._asdict()}
 
     def idling(self) -> AdamIdling:
-        return AdamIdling(self.moments)
+        return AdamIdling(**self.moments._asdict())
 
     def why_not_catch_up(self, decays: bool) -> str | None:
         b1, b2, eps = self.moments[:3]
@@ -106,12 +101,12 @@ class AdamW(Rule):
 
 @guard_mask_functions
 def adamw(
-    learning_rate: LearningRate,
+    learning_rate: optax.ScalarOrSchedule,
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
     *,
-    weight_decay: WeightDecay = 1e-4,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
@@ -127,6 +122,8 @@ def adamw(
 
     m̂ and v̂ are the bias-corrected running means of g and g². With `weight_decay=0` it is Adam. See
     Loshchilov and Hutter, "Decoupled weight decay regularization" (2019).
+
+    The arguments from `skip_nonfinite` on are the same for every optimizer.
 
     Args:
         learning_rate: A number, or a schedule of the number of steps applied so far.

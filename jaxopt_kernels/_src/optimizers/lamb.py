@@ -10,18 +10,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_kernels._src.base.arguments import NON_NEGATIVE, POSITIVE, optional_number
 from jaxopt_kernels._src.base.masks import guard_mask_functions
 from jaxopt_kernels._src.base.numerics import square
-from jaxopt_kernels._src.base.types import (
-    AxisName,
-    LearningRate,
-    Mask,
-    Params,
-    Scalar,
-    Scales,
-    WeightDecay,
-)
+from jaxopt_kernels._src.base.pytrees import pytree
+from jaxopt_kernels._src.base.types import AxisName, Mask, Params, Scalar, Scales
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import NamedMask, Options
-from jaxopt_kernels._src.engine.rule import Leaf, pytree
+from jaxopt_kernels._src.engine.rule import Leaf
 from jaxopt_kernels._src.optimizers.adamw import AdamW, Moments
 
 
@@ -69,12 +62,12 @@ class Lamb(AdamW):
 
 @guard_mask_functions
 def lamb(
-    learning_rate: LearningRate,
+    learning_rate: optax.ScalarOrSchedule,
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-6,
     *,
-    weight_decay: WeightDecay = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
     trust_ratio_mask: Mask = None,
     min_trust_ratio: ArrayLike | None = None,
@@ -96,6 +89,8 @@ def lamb(
     norms are above 0. See You et al., "Large batch optimization for deep learning: training BERT in
     76 minutes" (2020).
 
+    The arguments from `skip_nonfinite` on are the same for every optimizer. See `adamw`.
+
     Args:
         learning_rate: A number, or a schedule of the number of steps applied so far.
         b1: The share of m that is kept.
@@ -109,20 +104,6 @@ def lamb(
         max_trust_ratio: An upper bound on r.
         per_slice_mask: The leaves that get one r for each slice of axis 0, such as stacked layers
             or the rows of a table. By default, none.
-        skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
-        master_weights: Step 16-bit parameters through a float32 copy.
-        state_dtype: The dtype of the state, such as bfloat16. By default, float32 or wider.
-        stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
-            small steps count on average. If False, round to nearest, which loses them.
-        seed: Chooses the noise of stochastic rounding.
-        axis_name: The `shard_map` axis over which leaves are split, and norms summed. () says that
-            the shards are independent.
-        backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
-            where none does.
-        max_grad_norm: Clip the gradients to this global norm first, without writing them.
-        lr_scale: Multiplies each leaf's rate: a pytree (or prefix) of numbers, or a function of the
-            params that returns one. A vector has a number for each slice of axis 0, as for stacked
-            layers. At 0 a leaf or slice keeps its bits, and only its state advances.
 
     Returns:
         A transformation whose state is a `LambState`.

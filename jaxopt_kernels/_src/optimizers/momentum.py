@@ -11,19 +11,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.base.arguments import BELOW_ONE, FRACTION, POSITIVE, flag, is_known, number
 from jaxopt_kernels._src.base.masks import guard_mask_functions
-from jaxopt_kernels._src.base.types import (
-    AxisName,
-    LearningRate,
-    Mask,
-    Params,
-    Scalar,
-    Scales,
-    WeightDecay,
-)
+from jaxopt_kernels._src.base.pytrees import pytree
+from jaxopt_kernels._src.base.types import AxisName, Mask, Params, Scalar, Scales
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
-from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
+from jaxopt_kernels._src.engine.rule import Leaf, Slot
 from jaxopt_kernels._src.tables.idle_forms import Coasting
+from jaxopt_kernels._src.tables.idling import IdlingRule, Rates
 
 
 class MomentumState(NamedTuple):
@@ -55,14 +49,22 @@ class Velocity(NamedTuple):
         heading = self.beta * v + self._push(leaf, gradient(leaf)) if self.nesterov else v
         return heading if self.lr_in_momentum else -leaf.lr * heading
 
+    def idle_step(self, p: jax.Array, v: jax.Array, rates: Rates) -> tuple[jax.Array, jax.Array]:
+        """The change and the next velocity, where the decay is all of the gradient."""
+        g = rates.weight_decay * p
+        leaf = Leaf(p, g, None, {"trace": v}, lr=rates.lr, weight_decay=0.0, by_row=False)
+        v = self.advanced(leaf, g)
+        return self.change(dataclasses.replace(leaf, slots={"trace": v}), lambda _: g), v
+
     def _push(self, leaf: Leaf, g: jax.Array) -> jax.Array:
         return -leaf.lr * g if self.lr_in_momentum else g
 
 
 @pytree
-class Momentum(Rule):
+class Momentum(IdlingRule):
     name = "momentum"
     state_type = MomentumState
+    has_kernel = True
 
     velocity: Velocity
     batch_size: Scalar
@@ -84,7 +86,7 @@ class Momentum(Rule):
         return {"batch_size": self.batch_size, **self.velocity._asdict()}
 
     def idling(self) -> Coasting:
-        return Coasting(self.velocity)
+        return Coasting(self.velocity.idle_step)
 
     def _gradient(self, leaf: Leaf) -> jax.Array:
         return leaf.plus_decay(
@@ -94,14 +96,14 @@ class Momentum(Rule):
 
 @guard_mask_functions
 def momentum(
-    learning_rate: LearningRate,
+    learning_rate: optax.ScalarOrSchedule,
     beta: ArrayLike = 0.9,
     *,
     batch_size: ArrayLike = 1,
     nesterov: bool = False,
     dampening: ArrayLike = 0.0,
     lr_in_momentum: bool = True,
-    weight_decay: WeightDecay = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
@@ -118,6 +120,8 @@ def momentum(
     See Sutskever et al., "On the importance of initialization and momentum in deep learning"
     (2013).
 
+    The arguments from `skip_nonfinite` on are the same for every optimizer. See `adamw`.
+
     Args:
         learning_rate: A number, or a schedule of the number of steps applied so far.
         beta: β, the share of the velocity that is kept.
@@ -129,20 +133,6 @@ def momentum(
         weight_decay: wd, added to the gradient: a number, or a schedule like the rate's.
         weight_decay_mask: The leaves that decay: a pytree (or prefix) of booleans, or a function
             of the params that returns one. By default, all.
-        skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
-        master_weights: Step 16-bit parameters through a float32 copy.
-        state_dtype: The dtype of the state, such as bfloat16. By default, float32 or wider.
-        stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
-            small steps count on average. If False, round to nearest, which loses them.
-        seed: Chooses the noise of stochastic rounding.
-        axis_name: The `shard_map` axis over which leaves are split, and norms summed. () says that
-            the shards are independent.
-        backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
-            where none does.
-        max_grad_norm: Clip the gradients to this global norm first, without writing them.
-        lr_scale: Multiplies each leaf's rate: a pytree (or prefix) of numbers, or a function of the
-            params that returns one. A vector has a number for each slice of axis 0, as for stacked
-            layers. At 0 a leaf or slice keeps its bits, and only its state advances.
 
     Returns:
         A transformation whose state is a `MomentumState`.

@@ -9,20 +9,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_kernels._src.base.arguments import BELOW_ONE, NON_NEGATIVE, flag, number
 from jaxopt_kernels._src.base.masks import guard_mask_functions
 from jaxopt_kernels._src.base.numerics import divide, sqrt, square
-from jaxopt_kernels._src.base.types import (
-    AxisName,
-    LearningRate,
-    Mask,
-    Params,
-    Scalar,
-    Scales,
-    WeightDecay,
-)
+from jaxopt_kernels._src.base.pytrees import pytree
+from jaxopt_kernels._src.base.types import AxisName, Mask, Params, Scalar, Scales
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
-from jaxopt_kernels._src.engine.rule import Leaf, Rule, Slot, pytree
+from jaxopt_kernels._src.engine.rule import Leaf, Slot
 from jaxopt_kernels._src.optimizers.momentum import Velocity
 from jaxopt_kernels._src.tables.idle_forms import Coasting, Fading
+from jaxopt_kernels._src.tables.idling import IdlingRule
 
 DECAY_IS_SCALED = (
     "its weight_decay enters the sum of squares, so each idle row would move in a way of its own. "
@@ -61,9 +55,10 @@ class RootScaling(NamedTuple):
 
 
 @pytree
-class RMSProp(Rule):
+class RMSProp(IdlingRule):
     name = "rmsprop"
     state_type = RMSPropState
+    has_kernel = True
 
     rho: Scalar
     initial_scale: Scalar
@@ -103,7 +98,7 @@ class RMSProp(Rule):
         return {"centered": self.centered, "has_velocity": self.velocity is not None}
 
     def idling(self) -> Fading:
-        return Fading(self.rho, self.velocity and Coasting(self.velocity))
+        return Fading(self.rho, self.velocity and Coasting(self.velocity.idle_step))
 
     def why_not_catch_up(self, decays: bool) -> str | None:
         return DECAY_IS_SCALED if decays else None
@@ -125,7 +120,7 @@ class RMSProp(Rule):
 
 @guard_mask_functions
 def rmsprop(
-    learning_rate: LearningRate,
+    learning_rate: optax.ScalarOrSchedule,
     decay: ArrayLike = 0.9,
     eps: ArrayLike = 1e-8,
     *,
@@ -135,7 +130,7 @@ def rmsprop(
     eps_in_sqrt: bool = True,
     initial_scale: ArrayLike = 0.0,
     lr_in_momentum: bool = True,
-    weight_decay: WeightDecay = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
@@ -151,6 +146,8 @@ def rmsprop(
 
     The centered form is from Graves, "Generating sequences with recurrent neural networks" (2013).
 
+    The arguments from `skip_nonfinite` on are the same for every optimizer. See `adamw`.
+
     Args:
         learning_rate: A number, or a schedule of the number of steps applied so far.
         decay: The share of the running averages that is kept.
@@ -163,20 +160,6 @@ def rmsprop(
         lr_in_momentum: As in `momentum`.
         weight_decay: wd, added to the gradient: a number, or a schedule like the rate's.
         weight_decay_mask: The leaves that decay, as in `momentum`.
-        skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
-        master_weights: Step 16-bit parameters through a float32 copy.
-        state_dtype: The dtype of the state, such as bfloat16. By default, float32 or wider.
-        stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
-            small steps count on average. If False, round to nearest, which loses them.
-        seed: Chooses the noise of stochastic rounding.
-        axis_name: The `shard_map` axis over which leaves are split, and norms summed. () says that
-            the shards are independent.
-        backend: "auto" for a native kernel where one applies, "xla" for none, or "native" to raise
-            where none does.
-        max_grad_norm: Clip the gradients to this global norm first, without writing them.
-        lr_scale: Multiplies each leaf's rate: a pytree (or prefix) of numbers, or a function of the
-            params that returns one. A vector has a number for each slice of axis 0, as for stacked
-            layers. At 0 a leaf or slice keeps its bits, and only its state advances.
 
     Returns:
         A transformation whose state is a `RMSPropState`.

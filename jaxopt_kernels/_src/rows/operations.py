@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,12 @@ from jax import lax
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.choice import Result, opaque
 from jaxopt_kernels._src.backend.spellings import unless_on_cpu
-from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.rows import kernels as native
 from jaxopt_kernels._src.rows.ids import within
 from jaxopt_kernels._src.rows.terms import Terms
+
+Tree = TypeVar("Tree")
 
 
 def merge(terms: Terms, backend: str) -> tuple[jax.Array, jax.Array]:
@@ -23,6 +25,9 @@ def merge(terms: Terms, backend: str) -> tuple[jax.Array, jax.Array]:
 
     There are `terms.most_rows` in all.
     """
+    if terms.is_merged:
+        assert terms.ids is not None
+        return terms.ids, terms.values
     if terms.dtype.itemsize < 2:
         terms = dataclasses.replace(terms, values=terms.values.astype(jnp.float32))
     if not terms.most_rows:
@@ -77,11 +82,10 @@ def _merge(terms: Terms) -> tuple[jax.Array, jax.Array]:
     return distinct, jax.ops.segment_sum(rows, segments, size)
 
 
-def take(table: jax.Array, ids: jax.Array, backend: str) -> jax.Array:
-    """The rows at `ids`, and zeros for padding."""
-    if origin := origins.recall(table, origins.Kind.ELEMENTWISE):
-        return origin.detail(*(take(part, ids, backend) for part in origin.parts))
-    return _call(backend, "the reading of rows", native.take, _take, table, ids)
+def take(tables: Tree, ids: jax.Array, backend: str) -> Tree:
+    """Each array's rows at `ids`, and zeros for padding."""
+    read = functools.partial(_call, backend, "the reading of rows", native.take, _take)
+    return jax.tree.map(lambda table: read(table, ids), tables)
 
 
 def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -91,11 +95,10 @@ def _take(table: jax.Array, ids: jax.Array) -> jax.Array:
     return with_result_like(table, gather, table, ids, whole=True)
 
 
-def put(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.Array:
-    """The table, in its own dtype, with the rows at distinct `ids` replaced."""
-    return _call(
-        backend, "the writing of rows", native.put, _put, table, ids, rows.astype(table.dtype)
-    )
+def put(tables: Tree, ids: jax.Array, rows: Tree, backend: str) -> Tree:
+    """Each array, in its own dtype, with the rows at distinct `ids` replaced."""
+    write = functools.partial(_call, backend, "the writing of rows", native.put, _put)
+    return jax.tree.map(lambda table, new: write(table, ids, new.astype(table.dtype)), tables, rows)
 
 
 def put_params(table: jax.Array, ids: jax.Array, rows: jax.Array, backend: str) -> jax.Array:

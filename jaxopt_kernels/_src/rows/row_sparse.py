@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.sharding import replicated
+from jaxopt_kernels._src.base.types import Path, PyTree
 from jaxopt_kernels._src.rows import operations as row_ops
 from jaxopt_kernels._src.rows.ids import are_hidden, checked_ids, hidden, revealed
 from jaxopt_kernels._src.rows.terms import Terms, flattened, joined, padded
@@ -296,6 +297,10 @@ def _refuse_derivative(*_: object) -> NoReturn:
 
 def is_sparse(node: object) -> bool:
     return isinstance(node, RowSparse)
+
+
+def by_path(tree: PyTree) -> dict[Path, PyTree]:
+    return dict(jax.tree.leaves_with_path(tree, is_sparse))
 
 
 def mapped(sparse: RowSparse, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:

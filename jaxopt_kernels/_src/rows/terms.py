@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype
+from jaxopt_kernels._src.base.pytrees import pytree, static
 from jaxopt_kernels._src.base.sharding import replicated
 
 
@@ -20,8 +21,7 @@ class Columns(NamedTuple):
     row_shape: tuple[int, ...]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Terms:
     """Term i is weights[i]·values[sources[i]], and it is added to row ids[i].
 
@@ -31,11 +31,12 @@ class Terms:
 
     ids: jax.Array | None  # An int32 vector. None stands for every row.
     values: jax.Array
-    num_rows: int = dataclasses.field(metadata={"static": True})
+    num_rows: int = static()
     sources: jax.Array | None = None  # int32. None stands for 0, 1, 2, ...
     weights: jax.Array | None = None  # float32. None stands for ones.
     # Only in the terms that `for_step` gives, which are merged and nothing else.
-    columns: Columns | None = dataclasses.field(default=None, metadata={"static": True})
+    columns: Columns | None = static(default=None)
+    is_merged: bool = static(default=False)  # Whether they are as `merge` leaves them.
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -81,6 +82,14 @@ class Terms:
         flags = sum((x is not None) << position for position, x in enumerate(parts))
         first = 0 if self.columns is None else self.columns.first
         return [flags, self.num_rows, first, math.prod(self.row_shape)]
+
+
+def values_of(grad: jax.Array | Terms) -> jax.Array:
+    return grad.values if isinstance(grad, Terms) else grad
+
+
+def with_values(grad: jax.Array | Terms, values: jax.Array) -> jax.Array | Terms:
+    return dataclasses.replace(grad, values=values) if isinstance(grad, Terms) else values
 
 
 def flattened(stack: Terms) -> Terms:

@@ -18,10 +18,11 @@ import optax
 from jaxopt_kernels._src.base.collectives import any_shard, axis_names, surely_split_axes
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import Axes, Grads, Params, Path, PyTree, Skip, State, Updates
-from jaxopt_kernels._src.rows.row_sparse import is_sparse
+from jaxopt_kernels._src.rows.row_sparse import by_path, is_sparse
 from jaxopt_kernels._src.step import members, norms, refusals, skipping
-from jaxopt_kernels._src.step.members import Member, Rounding, by_path
-from jaxopt_kernels._src.storage import rounding, widening
+from jaxopt_kernels._src.step.members import Member
+from jaxopt_kernels._src.storage import masters, widening
+from jaxopt_kernels._src.storage.formats import Format, unless_skipped
 from jaxopt_kernels._src.storage.rounding import Noise
 
 
@@ -34,7 +35,6 @@ def run(
     skip: Skip,
     apply: bool,
     extra: dict[str, Any],
-    backend: str = "auto",
 ) -> tuple[Params | Updates, State]:
     """The new params if `apply`, and otherwise the updates; and the new state."""
     has_tables = any(map(is_sparse, jax.tree.leaves(grads, is_sparse)))
@@ -50,7 +50,7 @@ def run(
     with members.listening() as heard:
         updates, new_state = attempt(grads, state, params, skip)
     refusals.refuse_changed_catch_up(state, grads, updates)
-    narrow = _Narrow.of(heard, state, params, updates, backend)
+    narrow = _Narrow.of(heard, state, params, updates)
 
     asked, found = skip, _found_skip(heard, new_state, state)
     skip = None if asked is None else any_shard(asked, _axes_of(heard))
@@ -60,11 +60,11 @@ def run(
         updates, new_state = attempt(*narrow.shown(grads, state, params), skip)
 
     held = _either(skip, found)
-    result, masters = narrow.applied(params, updates, held, apply)
+    result, weights = narrow.applied(params, updates, held, apply)
     if narrow.changed:
-        new_state = _with_masters(new_state, state, masters)
-        for path, master in masters.items():
-            skipping.note_held(skip, master, narrow.masters[path])
+        new_state = masters.with_masters(new_state, state, weights)
+        for path, weight in weights.items():
+            skipping.note_held(skip, weight.beside, narrow.weights[path].beside)
     new_state = skipping.skipped_as_one(skip, new_state, state)
     skipping.note_held(asked, new_state, state)
     return result, new_state
@@ -75,7 +75,7 @@ def _either(skip: Skip, other: Skip) -> Skip:
 
 
 def _axes_of(heard: list[Member]) -> Axes:
-    return tuple(dict.fromkeys(a for x in heard for a in axis_names(x.rounding.axis_name)))
+    return tuple(dict.fromkeys(a for x in heard for a in axis_names(x.axis_name)))
 
 
 def _found_skip(heard: list[Member], new: State, old: State) -> Skip:
@@ -104,104 +104,78 @@ def _is_one_member(state: State) -> bool:
 
 @dataclasses.dataclass
 class _Narrow:
-    """What becomes of the 16-bit leaves. Those in neither set take their updates as in optax."""
+    """What becomes of the 16-bit leaves. Those not named here take their updates as in optax."""
 
-    masters: dict[Path, jax.Array]
     changed: set[Path]  # A member's update for these did not come out as it left the member.
-    roundings: dict[Path, Rounding]  # The parameters that are stored here, and not by a member.
-    count: jax.Array | int
-    backend: str
+    weights: dict[Path, Format]  # The parameters that are stored here, and not by a member.
+    noises: dict[Path, Noise]
 
     @classmethod
-    def of(
-        cls, heard: list[Member], state: State, params: Params, updates: Updates, backend: str
-    ) -> "_Narrow":
-        if not (holders := members.master_holders(state)):
-            return cls({}, set(), {}, 0, backend)
-        masters = members.masters_in(state, params, f"If a stage reshapes them: {refusals.WRAP_IT}")
-        final = by_path(updates)
-        owners = {path: x.rounding for x in heard for path in x.narrow_updates}
-        changed = {
+    def of(cls, heard: list[Member], state: State, params: Params, updates: Updates) -> "_Narrow":
+        self = cls(changed=set(), weights={}, noises={})
+        if not (holders := masters.master_holders(state)):
+            return self
+        found = masters.masters_in(state, params, f"If a stage reshapes them: {refusals.WRAP_IT}")
+        leaves, final, narrow = by_path(params), by_path(updates), masters.narrow_paths(params)
+        owners = {path: x for x in heard for path in x.narrow_updates}
+        self.changed = (found.keys() - owners.keys()) | {
             path for x in heard for path, y in x.narrow_updates.items() if y is not final.get(path)
         }
-        changed |= masters.keys() - owners.keys()
-        # A leaf that only other libraries' stages step is rounded as the members' leaves are.
-        shared = next(iter(owners.values()), Rounding())
-        narrow = members.narrow_paths(params)
         if not _accumulators(state):  # Only those round to the gradient's dtype.
-            changed &= narrow
-        stored = narrow - (owners.keys() - changed)
-        counts = (x.steps if "steps" in x._fields else x.count for x in holders)
-        roundings = {path: owners.get(path, shared) for path in stored}
-        return cls(masters, changed, roundings, sum(counts) if stored else 0, backend)
+            self.changed &= narrow
+        stored = narrow - (owners.keys() - self.changed)
+        count = sum(x.steps if "steps" in x._fields else x.count for x in holders if stored)
+        for path in filter(stored.__contains__, leaves):
+            # A leaf that only other libraries' stages step is rounded as the members' leaves are.
+            owner = owners.get(path) or next(iter(owners.values()), Member())
+            param = jnp.asarray(leaves[path])
+            weight = self.weights[path] = owner.precision.format_of(param, found.get(path))
+            key = owner.precision.noise_key(count, [weight])
+            axes = surely_split_axes(owner.axis_name, param)
+            self.noises[path] = Noise(key, path, param.shape, row_axes=axes)
+        return self
 
     def shown(self, grads: Grads, state: State, params: Params) -> tuple[Grads, State, Params]:
         """The changed leaves in float32, and the state as if they had always been."""
 
-        def of_changed(function: Callable[[Path, PyTree], PyTree], tree: PyTree) -> PyTree:
-            return jax.tree.map_with_path(
-                lambda path, x: function(path, x) if path in self.changed else x,
-                tree,
-                is_leaf=is_sparse,
-            )
+        def wide_gradient(path: Path, grad: PyTree) -> PyTree:
+            return widening.wide_gradient(grad) if path in self.changed else grad
 
-        def without_masters(own: State) -> State:
-            if not members.holds_masters(own):
-                return own
-            return own._replace(master=of_changed(lambda *_: None, own.master))
+        def wide_param(path: Path, param: PyTree) -> PyTree:
+            is_shown = path in self.changed and path in self.weights
+            return widening.wide_param(self.weights[path]) if is_shown else param
 
         if _accumulators(state):
-            grads = of_changed(lambda _, g: widening.wide_gradient(g), grads)
-        return (
-            grads,
-            jax.tree.map(without_masters, state, is_leaf=members.holds_masters),
-            of_changed(lambda path, p: widening.wide_param(*self._stored(path, p)), params),
-        )
+            grads = jax.tree.map_with_path(wide_gradient, grads, is_leaf=is_sparse)
+        state = masters.without_masters(state, self.changed)
+        return grads, state, jax.tree.map_with_path(wide_param, params)
 
     def applied(
         self, params: Params, updates: Updates, skip: Skip, apply: bool
-    ) -> tuple[Params | Updates, dict[Path, jax.Array]]:
-        masters = {}
+    ) -> tuple[Params | Updates, dict[Path, Format]]:
+        weights = {}
 
         def leaf(path: Path, param: PyTree, update: PyTree) -> PyTree:
-            if path in self.roundings:
-                result, master = self._moved(path, param, update, skip, apply)
-                masters.update({} if master is None else {path: master})
+            if old := self.weights.get(path):
+                result, weights[path] = widening.moved(
+                    old, update, self.noises[path], skip, apply=apply, backend="auto"
+                )
+                if apply and path not in self.changed and not is_sparse(update):
+                    return _unless_frozen(result, old.array, jnp.asarray(update))
                 return result
             if not apply or is_sparse(update):
                 update = skipping.update_unless_skipped(skip, update)
                 return widening.added(param, update) if apply else update
             new = widening.added(param, update)
-            return new if new is param else skipping.unless_skipped(skip, new, param)
+            return new if new is param else unless_skipped(skip, new, param)
 
         if apply:
-            return jax.tree.map_with_path(
-                leaf, params, updates, is_leaf=lambda x: x is None
-            ), masters
-        leaves = by_path(params)
-        results = jax.tree.map_with_path(
-            lambda path, x: leaf(path, leaves.get(path), x), updates, is_leaf=is_sparse
-        )
-        return results, masters
-
-    def _stored(self, path: Path, param: PyTree) -> tuple[jax.Array, jax.Array | None]:
-        master = self.masters.get(path)
-        return jnp.asarray(param), None if master is None else jnp.asarray(master)
-
-    def _moved(
-        self, path: Path, param: PyTree, change: PyTree, skip: Skip, apply: bool
-    ) -> tuple[PyTree, jax.Array | None]:
-        (param, master), how, noise = self._stored(path, param), self.roundings[path], None
-        if how.is_stochastic and master is None:
-            key = rounding.step_key(how.seed, jnp.asarray(self.count))
-            axes = surely_split_axes(how.axis_name, param)
-            noise = Noise(key, rounding.path_hash(path), axes, param.shape)
-        result, master = widening.moved(
-            param, master, change, noise=noise, skip=skip, apply=apply, backend=self.backend
-        )
-        if apply and path not in self.changed and not is_sparse(change):
-            result = _unless_frozen(result, param, jnp.asarray(change))
-        return result, master
+            results = jax.tree.map_with_path(leaf, params, updates, is_leaf=lambda x: x is None)
+        else:
+            results = jax.tree.map_with_path(
+                lambda path, x: leaf(path, None, x), updates, is_leaf=is_sparse
+            )
+        return results, weights
 
 
 @jax.custom_jvp
@@ -211,23 +185,3 @@ def _unless_frozen(moved: jax.Array, param: jax.Array, change: jax.Array) -> jax
 
 
 _unless_frozen.defjvp(lambda primals, tangents: (_unless_frozen(*primals), tangents[0]))
-
-
-def _with_masters(new: State, old: State, masters: dict[Path, jax.Array]) -> State:
-    unused = set(masters)
-
-    def restored(own: State, before: State) -> State:
-        if not members.holds_masters(own):
-            return own
-        kept = by_path(own.master)
-
-        def master(path: Path, _: jax.Array) -> jax.Array:
-            if path in unused:
-                unused.remove(path)
-                return masters[path]
-            # Two members that held one buffer could not be donated.
-            return jnp.copy(masters[path]) if path in masters else kept[path]
-
-        return own._replace(master=jax.tree.map_with_path(master, before.master))
-
-    return jax.tree.map(restored, new, old, is_leaf=members.holds_masters)

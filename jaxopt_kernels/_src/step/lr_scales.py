@@ -9,22 +9,22 @@ from jax.tree_util import keystr
 from jaxopt_kernels._src.base.collectives import varying_axes
 from jaxopt_kernels._src.base.dtypes import compute_dtype, real_dtype
 from jaxopt_kernels._src.base.masks import resolve_scales
-from jaxopt_kernels._src.base.types import Params, Path, Scalar, Scales
+from jaxopt_kernels._src.base.types import Path, Scalar, Scales
 from jaxopt_kernels._src.step.trees import ParamTree
 
 _NOT_LAZY = "A table that lazy_rows steps by its listed rows takes only a number."
 
 
-def resolve(scales: Scales, params: Params, tree: ParamTree) -> list[Scalar]:
+def resolve(scales: Scales, tree: ParamTree) -> list[Scalar]:
     """Each leaf's number, or its vector in the dtype of its arithmetic."""
-    triples = zip(tree.paths, tree.leaves, resolve_scales(scales, params), strict=True)
+    triples = zip(tree.paths, tree.leaves, resolve_scales(scales, tree.params), strict=True)
     return [_fitted(*triple) for triple in triples]
 
 
-def check_vectors(scales: Scales, params: Params, tree: ParamTree) -> None:
+def check_vectors(scales: Scales, tree: ParamTree) -> None:
     """For `init`. `lazy_rows` calls that on a longer table, before it gathers rows for a chain."""
     if tree.leaves and any(map(np.ndim, jax.tree.leaves(scales))):
-        resolve(scales, params, tree)
+        resolve(scales, tree)
 
 
 def require_number(path: Path, scale: Scalar) -> None:

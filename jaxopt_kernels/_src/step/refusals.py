@@ -9,8 +9,14 @@ from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.types import Grads, State, Updates
-from jaxopt_kernels._src.rows.row_sparse import CHANGED_AFTER_CATCHING_UP, Mark, is_sparse, marks_of
-from jaxopt_kernels._src.step.members import by_path, holds_masters
+from jaxopt_kernels._src.rows.row_sparse import (
+    CHANGED_AFTER_CATCHING_UP,
+    Mark,
+    by_path,
+    is_sparse,
+    marks_of,
+)
+from jaxopt_kernels._src.storage.masters import holds_masters
 
 WRAP_IT = "Wrap the transformation in jk.mixed_precision, which runs it in float32."
 _MET_A_ROW_SPARSE = re.compile(r"key<fry>|<class '[\w.]+\.row_sparse\.|Custom node type mismatch")

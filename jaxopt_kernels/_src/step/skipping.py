@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.collectives import any_shard
-from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient, negative_zero
-from jaxopt_kernels._src.base.sharding import sharded_like
+from jaxopt_kernels._src.base.dtypes import has_no_gradient
 from jaxopt_kernels._src.base.types import AxisName, PyTree, Skip, State
 from jaxopt_kernels._src.rows.row_sparse import Mark, RowSparse, mapped, marks_of, with_rows
+from jaxopt_kernels._src.storage.formats import unless_skipped, zero_if_skipped
 
 SKIP_COUNTERS = ("skipped", "consecutive_skips")
 
@@ -35,10 +35,6 @@ def should_skip(
     return None if skip is None else any_shard(skip, axis_name)
 
 
-def unless_skipped(skip: Skip, applied: jax.Array, skipped: ArrayLike) -> jax.Array:
-    return applied if skip is None else jnp.where(skip, sharded_like(skipped, applied), applied)
-
-
 def update_unless_skipped(skip: Skip, update: PyTree) -> PyTree:
     """One leaf's update, or -0.0 if the step is skipped."""
     if skip is None or has_no_gradient(update):
@@ -47,10 +43,7 @@ def update_unless_skipped(skip: Skip, update: PyTree) -> PyTree:
         return with_rows(update, update.ids, update_unless_skipped(skip, update.values))
     if isinstance(update, RowSparse):
         return mapped(update, lambda values: update_unless_skipped(skip, values))
-    update = jnp.asarray(update)
-    # Selected in 32 bits, since a bfloat16 constant loses the sign of its zero under jit.
-    wide = compute_dtype(update.dtype)
-    return unless_skipped(skip, update.astype(wide), negative_zero(wide)).astype(update.dtype)
+    return zero_if_skipped(skip, jnp.asarray(update))
 
 
 def counts_skips(node: PyTree) -> bool:
@@ -75,8 +68,8 @@ def note_held(flag: ArrayLike | None, new: State, old: State) -> None:
         _map_state(lambda x, before: origins.remember(x, origins.Kind.HELD, flag, before), new, old)
 
 
-def state_unless_skipped(skip: Skip, new: State, old: State, *, count_skips: bool) -> State:
-    """Any transformation's new state, or its old one if the step is skipped.
+def skipped_as_one(skip: Skip, new: State, old: State) -> State:
+    """Any transformation's new state or, if the step is skipped, its old one with the skip counted.
 
     What has skipped by itself is left alone: to select it, XLA would copy it, even a whole table.
     """
@@ -87,14 +80,6 @@ def state_unless_skipped(skip: Skip, new: State, old: State, *, count_skips: boo
             return x
         return unless_skipped(skip, x, before)
 
-    if skip is None:
-        return new
-    return _map_state(select, new, old) if count_skips else jax.tree.map(select, new, old)
-
-
-def skipped_as_one(skip: Skip, new: State, old: State) -> State:
-    """`state_unless_skipped`, in which each member counts the skip, even if it was not told."""
-
     def counted(node: PyTree, before: PyTree) -> PyTree:
         if not counts_skips(node):
             return node
@@ -103,8 +88,20 @@ def skipped_as_one(skip: Skip, new: State, old: State) -> State:
 
     if skip is None:
         return new
-    held = state_unless_skipped(skip, new, old, count_skips=True)
-    return jax.tree.map(counted, held, old, is_leaf=counts_skips)
+    return jax.tree.map(counted, _map_state(select, new, old), old, is_leaf=counts_skips)
+
+
+def uncounted(skip: Skip, new: State, old: State) -> State:
+    """A state that has skipped by itself, without the count of that skip."""
+
+    def visit(node: PyTree, before: PyTree) -> PyTree:
+        if not counts_skips(node):
+            return node
+        inner = type(node)(*uncounted(skip, tuple(node), tuple(before)))
+        counters = {k: (getattr(node, k), getattr(before, k)) for k in SKIP_COUNTERS}
+        return inner._replace(**{k: unless_skipped(skip, *x) for k, x in counters.items()})
+
+    return new if skip is None else jax.tree.map(visit, new, old, is_leaf=counts_skips)
 
 
 def _map_state(function: Callable[[jax.Array, jax.Array], object], new: State, old: State) -> State:

@@ -1,6 +1,7 @@
-"""A transformation that can also apply its own updates, and `step`, which asks it to."""
+"""An `update` function that can also apply its updates, and `step`, which asks it to."""
 
 import abc
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,11 +10,21 @@ import optax
 from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.sharding import beside
-from jaxopt_kernels._src.base.types import Grads, Params, Skip, State, Updates
+from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree, Skip, State, Updates
 from jaxopt_kernels._src.rows.row_sparse import refuse_final
-from jaxopt_kernels._src.step import composition, members, refusals, skipping
+from jaxopt_kernels._src.step import composition, refusals, skipping
+from jaxopt_kernels._src.storage import widening
+from jaxopt_kernels._src.storage.formats import Format
+from jaxopt_kernels._src.storage.masters import master_holders
+from jaxopt_kernels._src.storage.precision import Precision
 
 Result: TypeAlias = tuple[Params | Updates, State]
+NOTHING_CATCHES_UP = (
+    "catch_up needs the transformation that jk.lazy_rows(optimizer, catch_up=mask) "
+    "returned, bare or inside jk.mixed_precision and jk.skip_together. An optax chain or "
+    "partition hides it: pass the lazy_rows transformation itself, with the whole state "
+    "and params. With inject_hyperparams, call your factory for one, with any rate."
+)
 
 
 class Call(NamedTuple):
@@ -22,18 +33,11 @@ class Call(NamedTuple):
     apply: bool  # Whether to return new params, rather than updates.
     skip_update: ArrayLike | None
     extra: dict[str, Any]  # Other keywords, which optax passes on to every stage.
+    sources: Mapping[Path, Format] = {}  # The stored weights that a wrapper has widened to params.
 
-
-class Transformation(optax.GradientTransformationExtraArgs):
-    """An `(init, update)` pair that has `.step`."""
-
-    __slots__ = ()
-
-    def step(
-        self, grads: Grads, state: State, params: Params, **extra: Any
-    ) -> tuple[Params, State]:
-        """`update` and `optax.apply_updates` in one, fused unless `update` has been replaced."""
-        return step(self, grads, state, params, **extra)
+    def source_of(self, path: Path, param: jax.Array) -> Format | None:
+        """Where to read a table's rows, so that XLA need not widen all of it."""
+        return self.sources.get(path) or widening.source_of(param)
 
 
 class Stepper(abc.ABC):
@@ -53,6 +57,12 @@ class Stepper(abc.ABC):
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         """The new params if `call.apply`, and otherwise the updates; and the new state."""
 
+    def catch_up(
+        self, state: State, params: Params, rows: PyTree, outer: Precision | None = None
+    ) -> tuple[Params, State]:
+        """`jk.catch_up`. `outer` is that of the outermost `mixed_precision` around this."""
+        raise TypeError(NOTHING_CATCHES_UP)
+
     @property
     def __name__(self) -> str:
         return "update"
@@ -66,31 +76,22 @@ class Stepper(abc.ABC):
         skip_update: ArrayLike | None = False,
         **extra: Any,
     ) -> tuple[Updates, State]:
-        return self._run(updates, state, params, Call(False, skip_update, extra))
+        call = Call(apply=False, skip_update=skip_update, extra=extra)
+        return self.enter(updates, state, params, call)
 
-    def step(
-        self,
-        grads: Grads,
-        state: State,
-        params: Params,
-        *,
-        skip_update: ArrayLike | None = False,
-        **extra: Any,
-    ) -> tuple[Params, State]:
-        return self._run(grads, state, params, Call(True, skip_update, extra))
-
-    def transformation(self) -> Transformation:
-        return Transformation(self._placed_init, self)
-
-    def _placed_init(self, params: Params) -> State:
-        return beside(params, self.init(params))
-
-    def _run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
+    def enter(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
+        """`run`, with what every caller needs around it."""
         refuse_final(grads)
         with jax.named_scope(self.name):
             result, new_state = self.run(grads, state, params, call)
         skipping.note_held(call.skip_update, new_state, state)
         return result, new_state
+
+    def transformation(self) -> optax.GradientTransformationExtraArgs:
+        return optax.GradientTransformationExtraArgs(self._placed_init, self)
+
+    def _placed_init(self, params: Params) -> State:
+        return beside(params, self.init(params))
 
     def require_params(self, grads: Grads, params: Params) -> None:
         if params is None and grads is not None:
@@ -115,54 +116,45 @@ class Stepper(abc.ABC):
         )
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Wrapper(Stepper):
     """A stepper around any transformation."""
 
-    inner_counts_skips = True  # Whether the skip counters inside it move when it skips.
+    tx: optax.GradientTransformation
 
-    def __init__(self, tx: optax.GradientTransformation) -> None:
+    def __post_init__(self) -> None:
+        tx = self.tx
         if not all(callable(getattr(tx, name, None)) for name in ("init", "update")):
             raise TypeError(
                 f"{self.name} wraps an optax transformation, got {tx!r}. Pass one that is already "
                 "built, such as optax.adam(1e-3)."
             )
-        self.is_fused = isinstance(tx.update, Stepper)
-        self.backend = tx.update.backend if self.is_fused else "auto"
-        takes_extras = self.is_fused or isinstance(tx, optax.MultiSteps)
-        self.inner = Transformation(
-            tx.init, (tx if takes_extras else optax.with_extra_args_support(tx)).update
-        )
+        self.own = tx.update if isinstance(tx.update, Stepper) else None
+        self.backend = self.own.backend if self.own else "auto"
+        takes_extras = self.own or isinstance(tx, optax.MultiSteps)
+        self.inner = tx if takes_extras else optax.with_extra_args_support(tx)
+
+    def catch_up(
+        self, state: State, params: Params, rows: PyTree, outer: Precision | None = None
+    ) -> tuple[Params, State]:
+        return (self.own.catch_up if self.own else super().catch_up)(state, params, rows, outer)
 
     def run_inner(
         self, grads: Grads, state: State, params: Params, call: Call, skip: Skip
     ) -> Result:
         """Runs the wrapped transformation, and skips all of it, whether or not it knows how to."""
-        if self.is_fused:
-            run = self.inner.update.step if call.apply else self.inner.update
-            told = {} if skip is None else {"skip_update": skip}
-            result, new_state = run(grads, state, params, **call.extra, **told)
-        else:
-            self.check_inner_state(state)
-            result, new_state = composition.run(
-                self.inner.update,
-                grads,
-                state,
-                params,
-                skip=skip,
-                apply=call.apply,
-                extra=call.extra,
-                backend=self.backend,
-            )
-        return result, skipping.state_unless_skipped(
-            skip, new_state, state, count_skips=self.inner_counts_skips
-        )
+        if self.own:
+            return self.own.enter(grads, state, params, call._replace(skip_update=skip))
+        self.check_inner_state(state)
+        update, apply, extra = self.inner.update, call.apply, call.extra
+        return composition.run(update, grads, state, params, skip=skip, apply=apply, extra=extra)
 
     def check_inner_state(self, state: State) -> None:
         _check_state(state)
 
 
 def _check_state(state: State) -> None:
-    if members.master_holders(state):  # Without a member, the numbers stay optax's.
+    if master_holders(state):  # Without a member, the numbers stay optax's.
         refusals.refuse_narrow_state(state)
 
 
@@ -197,7 +189,8 @@ def step(
     [0.5, 0.5]
     """
     if isinstance(tx.update, Stepper):
-        return tx.update.step(grads, state, params, **extra)
+        call = Call(apply=True, skip_update=extra.pop("skip_update", False), extra=extra)
+        return tx.update.enter(grads, state, params, call)
     # MultiSteps is not a GradientTransformation, and takes extras.
     if isinstance(tx, optax.GradientTransformation):
         tx = optax.with_extra_args_support(tx)

@@ -14,7 +14,9 @@ from jaxopt_kernels._src.base.arguments import NO_FLOAT16_STATE
 from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient
 from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
-from jaxopt_kernels._src.storage.no_master import NoMaster
+from jaxopt_kernels._src.storage.formats import Format
+from jaxopt_kernels._src.storage.no_master import NoMaster, no_master
+from jaxopt_kernels._src.storage.precision import Precision
 
 _LEAVE_OUT = "Cast it or, if it is not trained, leave it out: make it None, or use optax.masked."
 _OTHER_STATE = (
@@ -91,6 +93,7 @@ class ParamTree:
         self._as_array: Callable[[str, Path, Any], jax.Array] = (
             (lambda _, __, leaf: _any_leaf(leaf)) if allow_frozen else float_leaf
         )
+        self.params = params
         self.structure: Any
         keyed, self.structure = jax.tree.flatten_with_path(params)
         self.paths = [path for path, _ in keyed]
@@ -153,10 +156,22 @@ class ParamTree:
             require_device_memory(f"state.{name}", path, array)
         return arrays
 
-    def masters(self, tree: PyTree, dtypes: list[np.dtype | None]) -> list[jax.Array | None]:
-        pairs = zip(self.leaves, dtypes, strict=True)
-        types = [None if dtype is None else ArrayType(param.shape, dtype) for param, dtype in pairs]
-        return self.slot("master", tree, types, _OTHER_MASTERS)
+    def initial_masters(self, precision: Precision) -> PyTree:
+        """A float32 copy of each leaf that needs one, and None at the others or for all."""
+        # optax.tree.map_params finds param-shaped fields by passing a tree without leaves.
+        if self.leaves and not any(map(precision.has_master, self.leaves)):
+            return None
+        blank = no_master()
+        return self.structure.unflatten(
+            x.astype(jnp.float32) if precision.has_master(x) else blank for x in self.leaves
+        )
+
+    def weights(self, masters: PyTree, precision: Precision) -> list[Format]:
+        """Each parameter as it is stored, given the state's field of masters."""
+        wide = np.dtype(np.float32)
+        types = [ArrayType(x.shape, wide) if precision.has_master(x) else None for x in self.leaves]
+        masters = self.slot("master", masters, types, _OTHER_MASTERS)
+        return list(map(precision.format_of, self.leaves, masters))
 
     def flatten(self, name: str, tree: PyTree, fix: str) -> list[Any]:
         """What a tree holds at each leaf of the params."""

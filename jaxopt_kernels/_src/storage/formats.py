@@ -1,84 +1,114 @@
-"""How a float32 change reaches a stored parameter: through its master, or by rounding."""
+"""The ways in which a parameter or a slot is stored. The C++ has the same ones."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit, negative_zero
+from jaxopt_kernels._src.base.pytrees import pytree
 from jaxopt_kernels._src.base.sharding import sharded_like
-from jaxopt_kernels._src.base.types import PyTree, Skip
-from jaxopt_kernels._src.step.skipping import unless_skipped, update_unless_skipped
-from jaxopt_kernels._src.step.trees import ParamTree
-from jaxopt_kernels._src.storage.no_master import no_master
+from jaxopt_kernels._src.base.types import Skip
 from jaxopt_kernels._src.storage.rounding import Noise
 
 
-class Moved(NamedTuple):
-    result: PyTree  # The new parameter if the change is applied, and otherwise its update.
-    master: jax.Array | None
+def unless_skipped(skip: Skip, applied: jax.Array, skipped: ArrayLike) -> jax.Array:
+    return applied if skip is None else jnp.where(skip, sharded_like(skipped, applied), applied)
 
 
-def master_dtypes(tree: ParamTree, master_weights: bool) -> list[np.dtype | None]:
-    wide = np.dtype(np.float32) if master_weights else None
-    return [wide if is_16_bit(param.dtype) else None for param in tree.leaves]
+def zero_if_skipped(skip: Skip, update: jax.Array) -> jax.Array:
+    if skip is None:
+        return update
+    # Selected in 32 bits, since a bfloat16 constant loses the sign of its zero under jit.
+    wide = compute_dtype(update.dtype)
+    return unless_skipped(skip, update.astype(wide), negative_zero(wide)).astype(update.dtype)
 
 
-def initial_masters(tree: ParamTree, master_weights: bool) -> PyTree:
-    """A float32 copy at each 16-bit leaf and None at the others; or None if there is no copy."""
-    dtypes = master_dtypes(tree, master_weights)
-    # optax.tree.map_params finds param-shaped fields by passing a tree without leaves.
-    if dtypes and all(dtype is None for dtype in dtypes):
+@pytree
+class Format:
+    """Numbers as they are stored. Every array in it has the rows of `array` on axis 0."""
+
+    array: jax.Array  # What the params, or the slot's field of the state, hold.
+
+    needs_noise: ClassVar[bool] = False
+    kernel_code: ClassVar[int] = 0  # What tells a kernel which arrays follow the first.
+
+    @property
+    def beside(self) -> jax.Array | None:
+        """What `state.master` holds for a parameter in this format."""
         return None
-    pairs, blank = zip(tree.leaves, dtypes, strict=True), no_master()
-    return tree.structure.unflatten(blank if d is None else param.astype(d) for param, d in pairs)
+
+    def load(self) -> jax.Array:
+        """The numbers, in float32 or wider."""
+        return self.array.astype(compute_dtype(self.array.dtype))
+
+    def store(self, new: jax.Array, noise: Noise, skip: Skip) -> Self:
+        """These numbers in place of the old ones, which keep their bits if `skip` is true."""
+        array = unless_skipped(skip, new.astype(self.array.dtype), self.array)
+        return dataclasses.replace(self, array=array)
+
+    def add(self, change: jax.Array, noise: Noise, skip: Skip) -> Self:
+        return self.store(self.load() + change, noise, skip)
+
+    def update(self, change: jax.Array, noise: Noise, skip: Skip) -> tuple[jax.Array, Self]:
+        """`add`, but `array` stays, and comes with what `optax.apply_updates` must add to it."""
+        raise NotImplementedError
 
 
-def weights(param: jax.Array, master: jax.Array | None = None) -> jax.Array:
-    """The parameter in float32 or wider.
+@pytree
+class Plain(Format):
+    """One array, rounded to nearest, as in optax."""
 
-    That is the master where it still casts to the parameter. Elsewhere the parameter was edited.
-    """
-    if master is None:
-        return param.astype(compute_dtype(param.dtype))
-    param = sharded_like(param, master)
-    current = _bits(master.astype(param.dtype)) == _bits(param)
-    return jnp.where(current, master, param.astype(master.dtype))
+    def add(self, change: jax.Array, noise: Noise, skip: Skip) -> Self:
+        return self.store(self.array + change.astype(self.array.dtype), noise, skip)
 
-
-def move(
-    param: jax.Array,
-    master: jax.Array | None,
-    change: jax.Array,
-    *,
-    noise: Noise | None,
-    skip: Skip,
-    apply: bool,
-) -> Moved:
-    goal = None
-    if master is not None:
-        goal = master = unless_skipped(skip, weights(param, master) + change, master)
-    elif noise is not None and is_16_bit(param.dtype):
-        goal = noise.rounded(weights(param) + change, param.dtype, "param")
-    if apply:
-        new = param + change.astype(param.dtype) if goal is None else goal.astype(param.dtype)
-        return Moved(unless_skipped(skip, new, param), master)
-    update = change.astype(param.dtype) if goal is None else _towards(goal, param)
-    return Moved(update_unless_skipped(skip, update), master)
+    def update(self, change: jax.Array, noise: Noise, skip: Skip) -> tuple[jax.Array, Self]:
+        return zero_if_skipped(skip, change.astype(self.array.dtype)), self
 
 
-def stored_slot(
-    new: jax.Array, old: jax.Array, name: str, *, noise: Noise | None, skip: Skip
-) -> jax.Array:
-    """A slot's new value, which already allows for `skip`, in the shape and dtype of the old."""
-    new = new.reshape(old.shape)
-    if new.dtype == old.dtype:
-        return new
-    if noise is not None and is_16_bit(old.dtype):
-        new = noise.rounded(new, old.dtype, name)
-    return unless_skipped(skip, new.astype(old.dtype), old)
+@pytree
+class Stochastic(Format):
+    """One 16-bit array, rounded so that small changes count on average."""
+
+    needs_noise = True
+
+    def store(self, new: jax.Array, noise: Noise, skip: Skip) -> Self:
+        return super().store(noise.rounded(new, self.array.dtype), noise, skip)
+
+    def update(self, change: jax.Array, noise: Noise, skip: Skip) -> tuple[jax.Array, Self]:
+        goal = noise.rounded(self.load() + change, self.array.dtype)
+        return zero_if_skipped(skip, _towards(goal, self.array)), self
+
+
+@pytree
+class Mastered(Format):
+    """A 16-bit array that is the cast of a float32 one."""
+
+    master: jax.Array
+
+    kernel_code = 1
+
+    @property
+    def beside(self) -> jax.Array:
+        return self.master
+
+    def load(self) -> jax.Array:
+        """The master where it still casts to the array. Elsewhere the array was edited."""
+        array = sharded_like(self.array, self.master)
+        current = _bits(self.master.astype(array.dtype)) == _bits(array)
+        return jnp.where(current, self.master, array.astype(self.master.dtype))
+
+    def store(self, new: jax.Array, noise: Noise, skip: Skip) -> Self:
+        master = unless_skipped(skip, new, self.master)
+        return dataclasses.replace(super().store(master, noise, skip), master=master)
+
+    def update(self, change: jax.Array, noise: Noise, skip: Skip) -> tuple[jax.Array, Self]:
+        master = unless_skipped(skip, self.load() + change, self.master)
+        update = zero_if_skipped(skip, _towards(master, self.array))
+        return update, dataclasses.replace(self, master=master)
 
 
 def update_towards(new: jax.Array, param: jax.Array) -> jax.Array:
@@ -93,19 +123,19 @@ def _bits(x: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _towards(master: jax.Array, param: jax.Array) -> jax.Array:
-    """The float32 update that takes a 16-bit parameter to its master's cast."""
-    bits = _bits(master.astype(param.dtype))
+def _towards(goal: jax.Array, param: jax.Array) -> jax.Array:
+    """The float32 update that takes a 16-bit parameter to the cast of its goal."""
+    bits = _bits(goal.astype(param.dtype))
     # Widened by way of its bits, since XLA may drop a cast that is followed by its inverse.
-    magnitude = lax.bitcast_convert_type(bits & 0x7FFF, param.dtype).astype(master.dtype)
+    magnitude = lax.bitcast_convert_type(bits & 0x7FFF, param.dtype).astype(goal.dtype)
     rounded = jnp.where(bits > 0x7FFF, -magnitude, magnitude)
-    wide = sharded_like(param, master).astype(master.dtype)
-    return jnp.where(rounded == wide, negative_zero(master.dtype), rounded - wide)
+    wide = sharded_like(param, goal).astype(goal.dtype)
+    return jnp.where(rounded == wide, negative_zero(goal.dtype), rounded - wide)
 
 
 @_towards.defjvp
 def _towards_jvp(
     primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    master_dot, param_dot = tangents
-    return _towards(*primals), master_dot - param_dot.astype(master_dot.dtype)
+    goal_dot, param_dot = tangents
+    return _towards(*primals), goal_dot - param_dot.astype(goal_dot.dtype)

@@ -34,32 +34,28 @@ def fold_in(key: ArrayLike, *numbers: ArrayLike) -> jax.Array:
     return jnp.asarray(key)
 
 
-def step_key(seed: ArrayLike, count: jax.Array) -> jax.Array:
-    return fold_in(0, seed, count)
+def salt(path: Path, name: str) -> int:
+    """Sets the noise of one array, "param" or a slot, apart from that of all others.
 
-
-def path_hash(path: Path) -> int:
-    """Unlike a leaf's index, this is unique also among the parts of an optax.partition."""
-    return zlib.crc32(jax.tree_util.keystr(path, simple=True, separator="/").encode())
-
-
-def salt(path_hash: int, name: str) -> int:
-    """Sets the noise of one array, "param" or a slot, apart from that of all others."""
-    return zlib.crc32(name.encode(), path_hash)
+    Unlike a leaf's index, its path is unique also among the parts of an optax.partition.
+    """
+    return zlib.crc32((jax.tree_util.keystr(path, simple=True, separator="/") + name).encode())
 
 
 class Noise(NamedTuple):
-    """The noise of one leaf in one step."""
+    """The noise of one array in one step."""
 
-    key: jax.Array
-    path_hash: int
-    row_axes: Axes  # The mapped axes over which the leaf is split, as if along its axis 0.
-    shape: tuple[int, ...]  # The leaf's.
+    key: jax.Array | None  # None in a step that rounds nothing with it.
+    path: Path
+    shape: tuple[int, ...]  # The parameter's.
+    name: str = "param"
+    row_axes: Axes = ()  # The mapped axes over which the leaf is split, as if along its axis 0.
     ids: jax.Array | None = None  # Given if only these rows of it are at hand.
 
-    def rounded(self, x: jax.Array, dtype: DTypeLike, name: str) -> jax.Array:
+    def rounded(self, x: jax.Array, dtype: DTypeLike) -> jax.Array:
         """x in float32, ready for a plain cast to the 16-bit `dtype`."""
-        key = fold_in(self.key, np.uint32(salt(self.path_hash, name)))
+        assert self.key is not None
+        key = fold_in(self.key, np.uint32(salt(self.path, self.name)))
         index = whole_index(self.shape, (self.row_axes,), x.ndim, self.ids)
         return round_stochastically(dtype, x.astype(jnp.float32), _mix(_mix(index ^ key) + key))
 

@@ -10,18 +10,22 @@ from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import PyTree, Skip
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import is_sparse, mapped, merged, with_rows
-from jaxopt_kernels._src.storage import formats as storage
+from jaxopt_kernels._src.storage.formats import Format
 from jaxopt_kernels._src.storage.rounding import Noise
 
 
-def wide_param(param: jax.Array, master: jax.Array | None) -> jax.Array:
-    """A `lazy_rows` that is shown this widens only the rows that it reads."""
-    if not is_16_bit(param.dtype):
-        return param
-    parts = [param] if master is None else [param, master]
-    wide = storage.weights(*parts)
-    origins.remember(wide, origins.Kind.ELEMENTWISE, *parts, detail=storage.weights)
+def wide_param(weight: Format) -> jax.Array:
+    if not is_16_bit(weight.array.dtype):
+        return weight.array
+    wide, (parts, structure) = weight.load(), jax.tree.flatten(weight)
+    origins.remember(wide, origins.Kind.WIDENED, *parts, detail=structure)
     return wide
+
+
+def source_of(wide: jax.Array) -> Format | None:
+    """What `wide_param` made this from, so that only the rows that are read need be widened."""
+    origin = origins.recall(wide, origins.Kind.WIDENED)
+    return None if origin is None else origin.detail.unflatten(origin.parts)
 
 
 def wide_gradient(grad: PyTree) -> PyTree:
@@ -42,32 +46,29 @@ def added(param: PyTree, update: PyTree) -> PyTree:
 
 
 def moved(
-    param: jax.Array,
-    master: jax.Array | None,
-    change: PyTree,
-    *,
-    noise: Noise | None,
-    skip: Skip,
-    apply: bool,
-    backend: str,
-) -> storage.Moved:
-    """`storage.move` for a 16-bit parameter, by a change that may be a `RowSparse`."""
-    if not is_sparse(change):
-        change = jnp.asarray(change, jnp.float32)
-        result, master = storage.move(param, master, change, noise=noise, skip=skip, apply=apply)
-        return storage.Moved(sharded_like(result, param), master)
+    weight: Format, change: PyTree, noise: Noise, skip: Skip, *, apply: bool, backend: str
+) -> tuple[PyTree, Format]:
+    """The new 16-bit parameter if `apply`, and otherwise its update; and the weight after it."""
 
+    def move(weight: Format, change: jax.Array, noise: Noise) -> tuple[jax.Array, Format]:
+        if not apply:
+            return weight.update(change, noise, skip)
+        weight = weight.add(change, noise, skip)
+        return weight.array, weight
+
+    if not is_sparse(change):
+        result, new = move(weight, jnp.asarray(change, jnp.float32), noise)
+        return sharded_like(result, weight.array), new
     ids, sums = merged(change, backend)
-    listed = storage.move(
-        rows.take(param, ids, backend),
-        None if master is None else rows.take(master, ids, backend),
-        jnp.where(sums == 0, negative_zero(jnp.float32), sums.astype(jnp.float32)),
-        noise=noise and noise._replace(ids=ids),
-        skip=skip,
-        apply=apply,
-    )
-    if master is not None and listed.master is not None:
-        master = rows.put(master, ids, listed.master, backend)
-    if apply:
-        return storage.Moved(rows.put_params(param, ids, listed.result, backend), master)
-    return storage.Moved(with_rows(change, ids, listed.result), master)
+    sums = jnp.where(sums == 0, negative_zero(jnp.float32), sums.astype(jnp.float32))
+    result, listed = move(rows.take(weight, ids, backend), sums, noise._replace(ids=ids))
+    new = put_rows(weight, ids, listed, apply=apply, backend=backend)
+    return new.array if apply else with_rows(change, ids, result), new
+
+
+def put_rows(table: Format, ids: jax.Array, listed: Format, *, apply: bool, backend: str) -> Format:
+    """The weight with these rows. Unless `apply`, its parameter is left to an update."""
+    (param, *others), structure = jax.tree.flatten(table)
+    others = rows.put(others, ids, jax.tree.leaves(listed)[1:], backend)
+    param = rows.put_params(param, ids, listed.array, backend) if apply else param
+    return jax.tree.unflatten(structure, [param, *others])

@@ -9,7 +9,7 @@ products of the others move as any idle row does.
 
 import dataclasses
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,43 +19,33 @@ from jax import lax
 
 from jaxopt_kernels._src.base.collectives import surely_split_axes
 from jaxopt_kernels._src.base.types import Scalar
-from jaxopt_kernels._src.engine.leaves import Outcome, Ratios, Step, Stored, Visit
-from jaxopt_kernels._src.step.skipping import unless_skipped
+from jaxopt_kernels._src.engine.leaves import Ratios, Step
 from jaxopt_kernels._src.storage import rounding
-from jaxopt_kernels._src.tables.idling import FACTORS, Idling, Passage, Rates
+from jaxopt_kernels._src.storage.formats import unless_skipped
+from jaxopt_kernels._src.tables.idle_rows import Arithmetic
+from jaxopt_kernels._src.tables.idling import FACTORS, Idling, Passage, Rates, idling_of
+from jaxopt_kernels._src.tables.table import Table
 
 
-class Past(NamedTuple):
+class History(NamedTuple):
     """What the rows of some tables have missed. Axis 0 of each array is the table."""
 
     steps: jax.Array  # A scalar.
-    history: jax.Array  # [:, :, s % horizon] is the passage from step s to now.
+    passages: jax.Array  # [:, :, s % horizon] is the passage from step s to now.
     products: jax.Array | None  # None without a trust ratio.
 
-    def of(self, tables: list[int], dtype: np.dtype) -> "Past":
+    def of(self, tables: list[int], dtype: np.dtype) -> "History":
         def chosen(x: jax.Array) -> jax.Array:
             return (x if len(tables) == len(x) else x[np.array(tables)]).astype(dtype)
 
-        return Past(self.steps, *jax.tree.map(chosen, self[1:]))
+        return History(self.steps, *jax.tree.map(chosen, self[1:]))
 
-    def updated(self, tables: list[int], new: "Past") -> "Past":
+    def updated(self, tables: list[int], new: "History") -> "History":
         def replaced(x: jax.Array, part: jax.Array) -> jax.Array:
             part = part.astype(x.dtype)
             return part if len(tables) == len(x) else x.at[np.array(tables)].set(part)
 
-        return Past(new.steps, *jax.tree.map(replaced, self[1:], new[1:]))
-
-
-class Arithmetic(Protocol):
-    """`on_xla` or `natively`."""
-
-    def run(
-        self, step: Step, leaves: list[Stored], *, idle_sums: jax.Array | None = None
-    ) -> tuple[list[Outcome], Ratios]: ...
-
-    def catch_up(
-        self, step: Step, leaves: list[Stored], visit: Visit
-    ) -> tuple[list[Outcome], jax.Array | None]: ...
+        return History(new.steps, *jax.tree.map(replaced, self[1:], new[1:]))
 
 
 def horizon(rows: list[int], passage_size: int) -> int:
@@ -65,11 +55,11 @@ def horizon(rows: list[int], passage_size: int) -> int:
     return max(min(2 * math.isqrt(mean), mean // passage_size), 1)
 
 
-def due_rows(step: Step, table: Stored, past: Past) -> jax.Array:
+def due_rows(step: Step, table: Table, history: History) -> jax.Array:
     """The rows that this step must visit: those whose id in the whole table is the step's, modulo
     the horizon. So a table may be split in another way in mid-run."""
-    rows, length = len(table.param), past.history.shape[-1]
-    first = past.steps
+    rows, length = len(table.param), history.passages.shape[-1]
+    first = history.steps
     if axes := surely_split_axes(step.axis_name, table.param):
         first -= lax.axis_index(axes) * (rows % length)
     ids = jnp.uint32(first % length) + np.uint32(length) * lax.iota(np.uint32, -(-rows // length))
@@ -77,97 +67,107 @@ def due_rows(step: Step, table: Stored, past: Past) -> jax.Array:
 
 
 def step_rows(
-    arithmetic: Arithmetic, step: Step, leaves: list[Stored], past: Past | None
-) -> tuple[list[Outcome], Ratios, Past | None]:
-    """Steps the listed rows. With a past, they catch up first, and the others fall behind."""
-    if past is None:
-        return (*arithmetic.run(step, leaves), None)
-    before, now = _last_idling(step, past), idling_of(step, step.t)
-    history, steps = _opened(past, before), optax.safe_increment(past.steps)
-    measures = past.products is not None
-    leaves, listed = _visit(arithmetic, step, leaves, Visit(past.steps, steps, history, measures))
-    decays = _vector([step.weight_decay if x.traits.decays else 0.0 for x in leaves], step)
-    scales = _vector([x.lr_scale for x in leaves], step)
+    arithmetic: Arithmetic, step: Step, tables: list[Table], history: History | None
+) -> tuple[list[Table], Ratios, History | None]:
+    """Steps the listed rows. With a history, they catch up first, and the others fall behind."""
+    if history is None:
+        stepped, ratios = arithmetic.step(step, tables)
+        return list(map(Table.after, tables, stepped)), ratios, None
+    before, now = _last_idling(step, history), idling_at(step, step.t)
+    passages, steps = _opened(history, before), optax.safe_increment(history.steps)
+    measures = history.products is not None
+    tables, listed = arithmetic.catch_up(
+        _with_own_noise(step),
+        tables,
+        now=history.steps,
+        stamp=steps,
+        passages=passages,
+        measures=measures,
+    )
+    decays = _vector([step.weight_decay if x.decays else 0.0 for x in tables], step)
+    scales = _vector([x.lr_scale for x in tables], step)
 
     idle_sums = None
-    if past.products is not None and listed is not None:
-        idle = past.products - listed
-        shares, kept = (_side_by_side(x, len(leaves)) for x in now.on_factors(before, decays))
+    if history.products is not None and listed is not None:
+        idle = history.products - listed
+        shares, kept = (_side_by_side(x, len(tables)) for x in now.on_factors(before, decays))
         pull = (idle * shares[:, None]).sum(2)  # Each factor times the change, summed.
         change_squared = (pull * shares).sum(1)
         idle_sums = jnp.maximum(jnp.stack([idle[:, 0, 0], change_squared], 1), 0)
-    outcomes, ratios = arithmetic.run(step, leaves, idle_sums=idle_sums)
-    outcomes = [
-        x._replace(row_steps=leaf.row_steps) for x, leaf in zip(outcomes, leaves, strict=True)
-    ]
+    stepped, ratios = arithmetic.step(step, tables, other_sums=idle_sums)
+    tables = list(map(Table.after, tables, stepped))
 
     lr, products = step.lr * scales * ratios.logged, None
-    rates = Rates(lr[:, None], decays[:, None], (scales != 0).astype(lr.dtype)[:, None])
-    history = jnp.stack(now.extended(jnp.unstack(history, axis=1), before, rates), 1)
+    moves = (scales != 0).astype(lr.dtype)
+    rates = Rates(lr=lr[:, None], weight_decay=decays[:, None], moves=moves[:, None])
+    passages = jnp.stack(now.extended(jnp.unstack(passages, axis=1), before, rates), 1)
     if measures:
         # Only the first factor, the parameter, changes by more than fading.
         pull = lr[:, None] * pull * kept + _in_first_factor(lr * lr * change_squared / 2)
         gained = _in_first_factor(pull)
         moved = idle * kept[:, None] * kept[:, :, None] + gained + gained.mT
-        stepped = list(map(Stored.after, leaves, outcomes))
-        outcomes, listed = measured(arithmetic, step, stepped, steps, now)
+        tables, listed = measured(arithmetic, step, tables, steps, now)
         products = moved + listed
-    new = Past(steps, history, products)
-    return outcomes, ratios, jax.tree.map(lambda *x: unless_skipped(step.skip, *x), new, past)
+    new = History(steps=steps, passages=passages, products=products)
+    return tables, ratios, jax.tree.map(lambda *x: unless_skipped(step.skip, *x), new, history)
 
 
 def catch_up_rows(
-    arithmetic: Arithmetic, step: Step, leaves: list[Stored], past: Past, *, every_row: bool
-) -> tuple[list[Outcome], Past]:
+    arithmetic: Arithmetic, step: Step, tables: list[Table], history: History, *, every_row: bool
+) -> tuple[list[Table], None, History]:
     """Brings the listed rows up to date. `step` is the one that would come next."""
-    now, measures = _last_idling(step, past), past.products is not None
-    visit = Visit(past.steps, past.steps, _opened(past, now), measures and not every_row)
-    leaves, listed = _visit(arithmetic, step, leaves, visit)
-    if past.products is None:
-        return [Outcome(x.slots, x.master, x.param, None, x.row_steps) for x in leaves], past
-    outcomes, products = measured(arithmetic, step, leaves, past.steps, now)
+    last, now = _last_idling(step, history), history.steps
+    tables, listed = arithmetic.catch_up(
+        _with_own_noise(step),
+        tables,
+        now=now,
+        stamp=now,
+        passages=_opened(history, last),
+        measures=history.products is not None and not every_row,
+    )
+    if history.products is None:
+        return tables, None, history
+    tables, products = measured(arithmetic, step, tables, now, last)
     if listed is not None:
-        products = past.products + (products - listed)
-    return outcomes, past._replace(products=products)
-
-
-def idling_of(step: Step, t: jax.Array) -> Idling:
-    idling = step.rule.at(jnp.maximum(t, 1)).idling()
-    assert idling is not None
-    return idling
-
-
-def _last_idling(step: Step, past: Past) -> Idling:
-    last = past.history[0, :, (past.steps - 1) % past.history.shape[-1]]
-    t = jnp.maximum(step.t - 1, 1)
-    return idling_of(step, t).as_recorded(jnp.unstack(last), t, past.steps > 0)
-
-
-def _opened(past: Past, now: Idling) -> jax.Array:
-    """The history, in which the oldest passage has given way to an empty one."""
-    length = past.history.shape[-1]
-    start = jnp.asarray(now.start(), past.history.dtype)[None, :, None]
-    is_now = lax.broadcasted_iota(np.int32, (1, 1, length), 2) == past.steps % length
-    return jnp.where(is_now, start, past.history)
-
-
-def _visit(
-    arithmetic: Arithmetic, step: Step, leaves: list[Stored], visit: Visit
-) -> tuple[list[Stored], jax.Array | None]:
-    if step.noise_key is not None:  # Or the step would round with the same noise.
-        step = dataclasses.replace(step, noise_key=rounding.fold_in(step.noise_key, 1))
-    outcomes, products = arithmetic.catch_up(step, leaves, visit)
-    return list(map(Stored.after, leaves, outcomes)), products
+        products = history.products + (products - listed)
+    return tables, None, history._replace(products=products)
 
 
 def measured(
-    arithmetic: Arithmetic, step: Step, leaves: list[Stored], steps: jax.Array, now: Idling
-) -> tuple[list[Outcome], jax.Array]:
+    arithmetic: Arithmetic, step: Step, tables: list[Table], now: jax.Array, idling: Idling
+) -> tuple[list[Table], jax.Array]:
     """The products of rows that are up to date, as they are stored."""
-    start = jnp.tile(_vector(now.start(), step)[None, :, None], (len(leaves), 1, 1))
-    outcomes, products = arithmetic.catch_up(step, leaves, Visit(steps, None, start, True))
+    start = jnp.tile(_vector(idling.start(), step)[None, :, None], (len(tables), 1, 1))
+    tables, products = arithmetic.catch_up(
+        step, tables, now=now, stamp=None, passages=start, measures=True
+    )
     assert products is not None
-    return outcomes, products
+    return tables, products
+
+
+def idling_at(step: Step, t: jax.Array) -> Idling:
+    return idling_of(step.rule.at(jnp.maximum(t, 1)))
+
+
+def _last_idling(step: Step, history: History) -> Idling:
+    last = history.passages[0, :, (history.steps - 1) % history.passages.shape[-1]]
+    t = jnp.maximum(step.t - 1, 1)
+    return idling_at(step, t).as_recorded(jnp.unstack(last), t, history.steps > 0)
+
+
+def _opened(history: History, now: Idling) -> jax.Array:
+    """The passages, of which the oldest has given way to an empty one."""
+    length = history.passages.shape[-1]
+    start = jnp.asarray(now.start(), history.passages.dtype)[None, :, None]
+    is_now = lax.broadcasted_iota(np.int32, (1, 1, length), 2) == history.steps % length
+    return jnp.where(is_now, start, history.passages)
+
+
+def _with_own_noise(step: Step) -> Step:
+    """Or catching up would round with the same noise as the step."""
+    if step.noise_key is None:
+        return step
+    return dataclasses.replace(step, noise_key=rounding.fold_in(step.noise_key, 1))
 
 
 def _in_first_factor(x: jax.Array) -> jax.Array:

@@ -4,43 +4,33 @@ A passage holds changes rather than new values, so that a tiny decay is not lost
 """
 
 import dataclasses
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._src.base.numerics import divide_or_zero, one_minus_power, sqrt, square
 from jaxopt_kernels._src.base.types import Scalar
-from jaxopt_kernels._src.engine.rule import Leaf
 from jaxopt_kernels._src.tables.idling import Form, Idling, Passage, Rates, Slots
-
-if TYPE_CHECKING:
-    from jaxopt_kernels._src.optimizers.adamw import Moments
-    from jaxopt_kernels._src.optimizers.momentum import Velocity
 
 
 @dataclasses.dataclass
 class Coasting(Idling):
     """Momentum is linear in (p, v), so a passage is what becomes of (1, 0) and of (0, 1)."""
 
-    velocity: "Velocity"
+    idle_step: Callable[[jax.Array, jax.Array, Rates], tuple[jax.Array, jax.Array]]
     form = Form.COASTS
 
     def start(self) -> list[Scalar]:
         return [0.0, 0.0, 0.0, 1.0]
 
     def extended(self, passage: Passage, before: Self, rates: Rates) -> list[jax.Array]:
-        def stepped(p: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
-            g = rates.weight_decay * p
-            leaf = Leaf(p, g, None, {"trace": v}, rates.lr, 0.0, by_row=False)
-            v = self.velocity.advanced(leaf, g)
-            leaf = dataclasses.replace(leaf, slots={"trace": v})
-            return rates.moves * self.velocity.change(leaf, lambda _: g), v
-
         change_by_p, change_by_v, v_by_p, v_by_v = passage
-        more_by_p, v_by_p = stepped(1 + change_by_p, v_by_p)
-        more_by_v, v_by_v = stepped(change_by_v, v_by_v)
-        return [change_by_p + more_by_p, change_by_v + more_by_v, v_by_p, v_by_v]
+        more_by_p, v_by_p = self.idle_step(1 + change_by_p, v_by_p, rates)
+        more_by_v, v_by_v = self.idle_step(change_by_v, v_by_v, rates)
+        moves = rates.moves
+        return [change_by_p + moves * more_by_p, change_by_v + moves * more_by_v, v_by_p, v_by_v]
 
     def applied(self, passage: Passage, param: jax.Array, slots: Slots) -> tuple[jax.Array, Slots]:
         change_by_p, change_by_v, v_by_p, v_by_v = passage
@@ -87,26 +77,30 @@ class AdamIdling(Idling):
     order in u - 1, and exactly where s is 0 or 1.
     """
 
-    moments: "Moments"
+    b1: Scalar
+    b2: Scalar
+    eps: Scalar
+    debias1: Scalar
+    debias2: Scalar
     form = Form.ADAM
 
     def start(self) -> list[Scalar]:
         """The change by p and by each part; what is kept of the parts, m and v; the debiasing."""
-        return [*[0.0] * 4, *[1.0] * 5, self.moments.debias1, self.moments.debias2]
+        return [*[0.0] * 4, *[1.0] * 5, self.debias1, self.debias2]
 
     def extended(self, passage: Passage, before: Self, rates: Rates) -> list[jax.Array]:
         by_p, by_parts, (m_kept, v_kept, *debias) = passage[0], passage[1:4], passage[7:]
-        lr, wd, h = rates.lr, rates.weight_decay, self.moments
+        lr, wd = rates.lr, rates.weight_decay
         kept = [x * fade for x, fade in zip(passage[4:7], self._fades(before), strict=True)]
         by_parts = [x - lr * (share + wd * x) for x, share in zip(by_parts, kept, strict=True)]
-        if not isinstance(inverted := h.b1 > h.b2, bool):  # Known ones have been refused.
+        if not isinstance(inverted := self.b1 > self.b2, bool):  # Known ones have been refused.
             by_parts = [jnp.where(inverted, jnp.nan, x) for x in by_parts]
         return [
             by_p - lr * wd * (1 + by_p),
             *by_parts,
             *kept,
-            h.b1 * m_kept,
-            h.b2 * v_kept,
+            self.b1 * m_kept,
+            self.b2 * v_kept,
             *debias,
         ]
 
@@ -123,11 +117,11 @@ class AdamIdling(Idling):
             differs = is_recorded & (recorded != beta)
             return jnp.where(differs, 1 / one_minus_power(recorded, t), own)
 
-        h = self.moments
-        h = h._replace(
-            debias1=debias(h.b1, h.debias1, last[7]), debias2=debias(h.b2, h.debias2, last[8])
+        return dataclasses.replace(
+            self,
+            debias1=debias(self.b1, self.debias1, last[7]),
+            debias2=debias(self.b2, self.debias2, last[8]),
         )
-        return dataclasses.replace(self, moments=h)
 
     def factors(self, passage: Passage, param: jax.Array, slots: Slots) -> list[jax.Array]:
         parts = zip(passage[4:7], self._parts(passage, slots), strict=True)
@@ -138,14 +132,13 @@ class AdamIdling(Idling):
         return [-weight_decay, *(-x for x in fades)], [jnp.ones_like(fades[0]), *fades]
 
     def _fades(self, before: Self) -> list[jax.Array]:
-        h, old = self.moments, before.moments
-        f = jnp.asarray(h.b1 * h.debias1 / old.debias1)
-        u = divide_or_zero(1.0, sqrt(h.b2 * h.debias2 / old.debias2))
+        f = jnp.asarray(self.b1 * self.debias1 / before.debias1)
+        u = divide_or_zero(1.0, sqrt(self.b2 * self.debias2 / before.debias2))
         return [f * u, f * sqrt(u), f]
 
     def _parts(self, passage: Passage, slots: Slots) -> list[jax.Array]:
         debias1, debias2 = passage[9:]
-        root, eps = sqrt(slots["nu"] * debias2), self.moments.eps
+        root, eps = sqrt(slots["nu"] * debias2), self.eps
         inverse = divide_or_zero(1.0, root + eps)
         direction, of_root, of_eps = slots["mu"] * debias1 * inverse, root * inverse, eps * inverse
         bend = 4 * of_root * of_eps

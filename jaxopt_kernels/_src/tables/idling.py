@@ -8,7 +8,9 @@ from typing import NamedTuple, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.base.types import Scalar
+from jaxopt_kernels._src.engine.rule import Rule
 
 # What a run of idle steps does to any row. Its numbers may be arrays, for many runs at once.
 Passage: TypeAlias = Sequence[jax.Array]
@@ -43,6 +45,13 @@ def missed(row_steps: jax.Array, steps: jax.Array, horizon: int) -> tuple[jax.Ar
     return jnp.where(is_lost, steps + 1, row_steps) % horizon, is_lost
 
 
+def passages_at(passages: jax.Array, places: jax.Array) -> list[jax.Array]:
+    def look_up(numbers: jax.Array, places: jax.Array) -> jax.Array:
+        return numbers.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return [with_result_like(places, look_up, numbers, places) for numbers in passages]
+
+
 class Idling(abc.ABC):
     """The idle form of a rule that has the numbers of one step."""
 
@@ -74,3 +83,23 @@ class Idling(abc.ABC):
         """For a trust ratio: each factor's share in this step's change at a rate of 1, and the
         share of it that is kept."""
         raise NotImplementedError
+
+
+class IdlingRule(Rule):
+    """A rule whose tables can catch up."""
+
+    @abc.abstractmethod
+    def idling(self) -> Idling | None:
+        """What it does to a row without a gradient, or None if it does nothing."""
+
+    def why_not_catch_up(self, decays: bool) -> str | None:
+        """Why `idling` does not hold for a leaf, and what to do about it."""
+        return None
+
+
+def idling_of(rule: Rule) -> Idling:
+    """The idle form of a rule that is known to have one."""
+    assert isinstance(rule, IdlingRule)
+    idling = rule.idling()
+    assert idling is not None
+    return idling

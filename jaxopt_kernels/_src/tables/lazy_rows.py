@@ -1,5 +1,6 @@
 """Stepping only the rows that a batch touches."""
 
+import dataclasses
 from collections.abc import Hashable
 
 import jax
@@ -8,8 +9,10 @@ import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit
+from jaxopt_kernels._src.base.sharding import split_like_params
 from jaxopt_kernels._src.base.types import Grads, Mask, Params, State
-from jaxopt_kernels._src.engine.optimizer import Lag, Optimizer
+from jaxopt_kernels._src.engine.optimizer import Optimizer
+from jaxopt_kernels._src.engine.options import NamedMask
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import (
     NARROW_TABLE,
@@ -20,17 +23,20 @@ from jaxopt_kernels._src.rows.row_sparse import (
     marks_of,
     merged,
 )
-from jaxopt_kernels._src.step.members import master_holders, parts_of_type
+from jaxopt_kernels._src.step.members import parts_of_type
 from jaxopt_kernels._src.step.refusals import refuse_narrow_state
 from jaxopt_kernels._src.step.skipping import should_skip
-from jaxopt_kernels._src.step.stepper import Call, Result, Wrapper
+from jaxopt_kernels._src.step.stepper import Call, Result, Stepper, Wrapper
 from jaxopt_kernels._src.step.trees import ParamTree, require_device_memory
-from jaxopt_kernels._src.tables.caught_up_rows import CatchUpState, catching_up
+from jaxopt_kernels._src.storage.masters import master_holders
+from jaxopt_kernels._src.tables import driver
+from jaxopt_kernels._src.tables.catch_up import CatchingUp
+from jaxopt_kernels._src.tables.idling import IdlingRule
 from jaxopt_kernels._src.tables.padding import check_padding
+from jaxopt_kernels._src.tables.state import CatchUpState
 from jaxopt_kernels._src.tables.state_layout import (
     check_supported,
     owners_of_state,
-    split_like_params,
 )
 
 
@@ -67,31 +73,51 @@ def lazy_rows(
     [-0.5, -0.5, 0.0]
     """
     lazy = LazyRows(tx)
-    return (lazy if catch_up is None else catching_up(lazy.inner, catch_up)).transformation()
+    return (lazy if catch_up is None else _catching_up(lazy.inner, catch_up)).transformation()
+
+
+def _catching_up(tx: optax.GradientTransformation, mask: Mask) -> Stepper:
+    inner = tx.update
+    if isinstance(inner, Wrapper) and not isinstance(inner, LazyRows):
+        # Catching up must sit on the optimizer itself, and the wrapper means the same outside.
+        return dataclasses.replace(inner, tx=_catching_up(inner.inner, mask).transformation())
+    if not (isinstance(inner, Optimizer) and isinstance(inner.rule, IdlingRule)):
+        name = getattr(inner, "name", None) or getattr(inner, "__qualname__", "it").split(".")[0]
+        if name == "chain":
+            name = "a chain, as optax's own optimizers are"
+        raise TypeError(
+            f"lazy_rows cannot catch up through {name}: it must know what an optimizer does to an "
+            "idle row. Wrap jk.adamw (in place of optax.adam and adamw), jk.momentum (optax.sgd), "
+            "jk.lamb, jk.rmsprop or jk.adagrad itself. They take schedules, max_grad_norm, "
+            "weight_decay and lr_scale, which a chain would add. Or leave out catch_up."
+        )
+    return CatchingUp(inner, NamedMask.checked("catch_up", mask, default=False))
 
 
 class LazyRows(Wrapper):
     name = "lazy_rows"
 
-    def __init__(self, tx: optax.GradientTransformation) -> None:
-        super().__init__(tx)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._checked: set[Hashable] = set()  # So that eager steps check the padding only once.
 
     def init(self, params: Params) -> State:
         state = self.inner.init(params)
         check_supported(state)
-        if isinstance(self.inner.update, Optimizer):
+        if isinstance(self.own, Optimizer):
             return state
         return split_like_params(state, params, by_row=True)
 
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_params(grads, params)
-        if isinstance(optimizer := self.inner.update, Optimizer):
-            lag = Lag([None] * len(jax.tree.leaves(params)), None)
-            result, state, _ = optimizer.advance(grads, state, params, call, lag)
+        if isinstance(self.own, Optimizer):
+            result, state, *_ = driver.step(self.own, grads, state, params, call, {}, None)
             for update in jax.tree.leaves(result, is_sparse):
                 mark(update, Mark.PARTIAL)
             return result, state
+        return self._run_on_blocks(grads, state, params, call)
+
+    def _run_on_blocks(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         refuse_narrow_state(state)
         require_device_memory("state", (), state)
         if parts_of_type(state, CatchUpState):
@@ -107,7 +133,10 @@ class LazyRows(Wrapper):
             if is_sparse(grad):
                 ids[i], values = merged(grad, backend)
                 block_grads[i] = values.astype(compute_dtype(blocks[i].dtype))
-                blocks[i] = rows.take(blocks[i], ids[i], backend)
+                if source := call.source_of(tree.paths[i], blocks[i]):
+                    blocks[i] = rows.take(source, ids[i], backend).load()
+                else:
+                    blocks[i] = rows.take(blocks[i], ids[i], backend)
                 if is_16_bit(blocks[i].dtype) and not master_holders(state):
                     if call.apply:
                         raise TypeError(NARROW_TABLE)
@@ -129,7 +158,9 @@ class LazyRows(Wrapper):
             jax.tree.unflatten(layout, block_state),
             unflatten(blocks),
         )
-        moved, moved_state = self.run_inner(*arguments, call, should_skip(call.skip_update))
+        moved, moved_state = self.run_inner(
+            *arguments, call._replace(sources={}), should_skip(call.skip_update)
+        )
 
         pieces = [
             new if i is None else rows.put(jnp.asarray(old), ids[i], new, backend)

@@ -1,7 +1,7 @@
 """Finds the rows whose weights catching up would change. Those that it would not are not stale."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,8 @@ from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import Params, Path
-from jaxopt_kernels._src.engine.on_xla import passages
-from jaxopt_kernels._src.optimizers.rmsprop import RMSPropState
-from jaxopt_kernels._src.tables.idling import missed
-
-if TYPE_CHECKING:
-    from jaxopt_kernels._src.tables.caught_up_rows import CatchUpState
+from jaxopt_kernels._src.tables.idling import missed, passages_at
+from jaxopt_kernels._src.tables.state import CatchUpState
 
 _CALL_BEFORE_THE_LOSS = (
     "In each step, before the loss, call params, state = jk.catch_up(tx, state, params, rows), "
@@ -31,14 +27,14 @@ class StaleRows(NamedTuple):
     is_lost: jax.Array  # Stale, and beyond catching up.
 
 
-def stale_rows(state: "CatchUpState", params: Params) -> Iterator[StaleRows]:
+def stale_rows(state: CatchUpState, params: Params) -> Iterator[StaleRows]:
     """From the state alone, since `master_params` is not given the optimizer."""
     inner, tables = state.inner_state, dict(jax.tree.leaves_with_path(params))
     moments = dict(jax.tree.leaves_with_path(getattr(inner, "trace", getattr(inner, "mu", None))))
     if not moments or state.history is None:
         return
     # A passage opens with how far a row moves by its weights, and by its velocity or first moment.
-    first = isinstance(inner, RMSPropState)
+    first = hasattr(inner, "trace") and hasattr(inner, "nu")  # RMSProp has one number before those.
     steps, history = map(jnp.asarray, jax.tree.leaves((state.steps, state.history)))
     flags: Callable[..., tuple[jax.Array, jax.Array]] = _flags
     for _ in range(steps.ndim):  # A stack of states, as vmap and pmap leave them.
@@ -59,7 +55,7 @@ def _flags(
     steps: jax.Array, history: jax.Array, row_steps: jax.Array, table: jax.Array, moment: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     places, is_lost = missed(row_steps, steps, history.shape[-1])
-    by_weight, by_moment = passages(history, places)
+    by_weight, by_moment = passages_at(history, places)
     moves = (by_weight != 0) & _has_nonzero(table, places)
     moves |= (by_moment != 0) & _has_nonzero(moment, places)
     return moves & (row_steps != steps), moves & is_lost
@@ -75,7 +71,7 @@ def are_known(*trees: object) -> bool:
     return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((probe, trees)))
 
 
-def refuse_stale(state: "CatchUpState", params: Params, read: dict[Path, jax.Array | None]) -> None:
+def refuse_stale(state: CatchUpState, params: Params, read: dict[Path, jax.Array | None]) -> None:
     """Raises for the rows that a traced call makes NaN. None stands for every row of a table."""
     for path, is_stale, is_lost in stale_rows(state, params):
         if is_lost.any():

@@ -5,10 +5,9 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
-from jaxopt_kernels._src.engine import state as states
+from jaxopt_kernels._src.base.types import Path, State
 from jaxopt_kernels._src.step.members import parts_of_type
-from jaxopt_kernels._src.step.trees import ArrayType, ParamTree
+from jaxopt_kernels._src.step.trees import ParamTree
 
 _KEEP_DENSE = "Use optax.partition to give the tables another optimizer, and wrap only that one."
 _FACTORED = f"factored state, which mixes the rows of a table. {_KEEP_DENSE}"
@@ -40,29 +39,6 @@ def check_supported(state: State) -> None:
     for node in jax.tree.leaves(state, is_leaf=lambda node: type(node) in _REFUSED):
         if type(node) in _REFUSED:
             raise ValueError(f"lazy_rows cannot wrap {_REFUSED[type(node)]}")
-
-
-def split_like_params(state: State, params: Params, *, by_row: bool = False) -> State:
-    """Under `jit`, optax's zeros would come out whole on one device.
-
-    An array is split if it has its parameter's shape or, with `by_row`, its length.
-    """
-    axes = slice(1 if by_row else None)
-    traced = {path: x for path, x in jax.tree.leaves_with_path(params) if _is_traced_float(x)}
-
-    def tied(path: Path, x: PyTree) -> PyTree:
-        param = next((traced[path[k:]] for k in range(len(path) + 1) if path[k:] in traced), None)
-        if param is None or not _is_traced_float(x) or x.shape[axes] != param.shape[axes]:
-            return x
-        if jax.typeof(x).memory_space != jax.typeof(param).memory_space:
-            return x
-        return states.full(param, ArrayType(x.shape, x.dtype), x)
-
-    return jax.tree.map_with_path(tied, state)
-
-
-def _is_traced_float(x: object) -> bool:
-    return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating) and x.ndim > 0
 
 
 def owners_of_state(

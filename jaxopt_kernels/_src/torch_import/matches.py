@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype
-from jaxopt_kernels._src.base.types import Grads, LearningRate, Params, PyTree, State
+from jaxopt_kernels._src.base.types import Grads, Params, PyTree, State
 from jaxopt_kernels._src.optimizers.adagrad import adagrad
 from jaxopt_kernels._src.optimizers.adamw import adamw
 from jaxopt_kernels._src.optimizers.lamb import lamb
@@ -41,14 +41,14 @@ def counts(group: Group, step: int) -> dict[str, int]:
     return dict.fromkeys(group.names, step)
 
 
-def part(group: Group, rate: LearningRate, step: int, count: int, **options: Any) -> Part:
+def part(group: Group, rate: optax.ScalarOrSchedule, step: int, count: int, **options: Any) -> Part:
     saved = group.options
     own_rate = (lambda t: rate(t + step - count)) if callable(rate) and count != step else rate
     tx = _optimizer(group, own_rate, weight_decay=saved["weight_decay"], **options)
     return Part(_changing_gradients(tx, _negated) if saved.get("maximize") else tx, count)
 
 
-def _optimizer(group: Group, rate: LearningRate, **options: Any) -> Transformation:
+def _optimizer(group: Group, rate: optax.ScalarOrSchedule, **options: Any) -> Transformation:
     saved = group.options
     if group.kind == "SGD":
         options |= {"dampening": saved["dampening"] if saved["momentum"] else 0.0}
@@ -103,7 +103,7 @@ def _slots_of(group: Group, name: str, dtype: np.dtype) -> dict[str, Any]:
     return fields
 
 
-def _decayed(rate: LearningRate, decay: float) -> LearningRate:
+def _decayed(rate: optax.ScalarOrSchedule, decay: float) -> optax.ScalarOrSchedule:
     if not decay:
         return rate
     return lambda t: (rate(t) if callable(rate) else rate) / (1 + t.astype(float) * decay)

@@ -1,5 +1,5 @@
 """The path under which released pickles name `CatchUpState`."""
 
-from jaxopt_kernels._src.tables.caught_up_rows import CatchUpState
+from jaxopt_kernels._src.tables.state import CatchUpState
 
 __all__ = ["CatchUpState"]

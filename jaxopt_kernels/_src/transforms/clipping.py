@@ -14,7 +14,6 @@ from jaxopt_kernels._src.base.types import AxisName, Grads, Params, Path, PyTree
 from jaxopt_kernels._src.engine import gradients
 from jaxopt_kernels._src.rows.row_sparse import is_sparse, mapped
 from jaxopt_kernels._src.step import norms
-from jaxopt_kernels._src.step.stepper import Transformation
 from jaxopt_kernels._src.step.trees import float_leaf
 
 
@@ -95,7 +94,7 @@ def clip_by_global_norm(
         gradients.note_clipped(pairs, norm, clip, (count, axis_name))
         return jax.tree.unflatten(structure, [clipped for clipped, _ in pairs]), state
 
-    return Transformation(lambda params: optax.EmptyState(), update)
+    return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
 
 
 def _checked(path: Path, grad: PyTree) -> PyTree:

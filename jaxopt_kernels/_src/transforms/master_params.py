@@ -7,9 +7,10 @@ from jax.tree_util import keystr
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
 from jaxopt_kernels._src.step import members
-from jaxopt_kernels._src.storage import formats as storage
-from jaxopt_kernels._src.tables.caught_up_rows import CatchUpState
+from jaxopt_kernels._src.storage.masters import master_holders, masters_in
+from jaxopt_kernels._src.storage.precision import Precision
 from jaxopt_kernels._src.tables.stale_rows import stale_rows
+from jaxopt_kernels._src.tables.state import CatchUpState
 
 
 def master_params(state: State, params: Params) -> Params:
@@ -31,19 +32,17 @@ def master_params(state: State, params: Params) -> Params:
     >>> float(params), float(jk.master_params(state, params))
     (1.0, 0.9990234375)
     """
-    if not members.master_holders(state):
+    if not master_holders(state):
         raise ValueError(
             "state holds no state of a jaxopt_kernels optimizer or of mixed_precision. Call "
             "master_params(state, params) with the state that tx.init or tx.update returned."
         )
-    masters = members.masters_in(state, params, "Pass the params that this state steps.")
+    masters = masters_in(state, params, "Pass the params that this state steps.")
 
     def widen(path: Path, param: PyTree) -> PyTree:
         if not is_16_bit(getattr(param, "dtype", None)):
             return jnp.copy(param) if isinstance(param, jax.Array) else param
-        if path not in masters:
-            return jnp.asarray(param, jnp.float32)
-        return storage.weights(jnp.asarray(param), jnp.asarray(masters[path]))
+        return Precision().format_of(jnp.asarray(param), masters.get(path)).load()
 
     stale = _stale(state, params)
 

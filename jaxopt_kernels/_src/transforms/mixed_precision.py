@@ -1,5 +1,6 @@
 """Master weights and stochastic rounding for any transformation."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -7,17 +8,17 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_kernels._src.base import arguments
 from jaxopt_kernels._src.base.dtypes import is_16_bit
+from jaxopt_kernels._src.base.sharding import split_like_params
 from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree, State
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
 from jaxopt_kernels._src.step import members, skipping
 from jaxopt_kernels._src.step.stepper import Call, Result, Wrapper
 from jaxopt_kernels._src.step.trees import ParamTree
-from jaxopt_kernels._src.storage import formats as storage
-from jaxopt_kernels._src.storage import rounding, widening
+from jaxopt_kernels._src.storage import widening
+from jaxopt_kernels._src.storage.formats import Format, Plain
+from jaxopt_kernels._src.storage.precision import Precision
 from jaxopt_kernels._src.storage.rounding import Noise
-from jaxopt_kernels._src.tables.state_layout import split_like_params
 
 
 class MixedPrecisionState(NamedTuple):
@@ -57,29 +58,21 @@ def mixed_precision(
     >>> float(params), float(jk.master_params(state, params))
     (1.0, 0.9990234375)
     """
-    return MixedPrecision(tx, master_weights, stochastic_rounding, seed).transformation()
+    precision = Precision.checked(master_weights, stochastic_rounding, seed)
+    return MixedPrecision(tx, precision).transformation()
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class MixedPrecision(Wrapper):
-    name = "mixed_precision"
+    precision: Precision
 
-    def __init__(
-        self,
-        tx: optax.GradientTransformation,
-        master_weights: bool,
-        stochastic: bool,
-        seed: ArrayLike,
-    ) -> None:
-        super().__init__(tx)
-        self.master_weights = arguments.flag("master_weights", master_weights)
-        self.stochastic = arguments.flag("stochastic_rounding", stochastic)
-        self.seed = arguments.seed(seed)
+    name = "mixed_precision"
 
     def init(self, params: Params) -> MixedPrecisionState:
         tree = ParamTree(params, allow_frozen=True, in_device_memory=True)
         # Not the masters themselves: a state that kept them could not be donated.
-        wide = tree.structure.unflatten(widening.wide_param(param, None) for param in tree.leaves)
-        masters = storage.initial_masters(tree, self.master_weights)
+        wide = tree.structure.unflatten(widening.wide_param(Plain(x)) for x in tree.leaves)
+        masters = tree.initial_masters(self.precision)
         inner_state = split_like_params(self.inner.init(wide), wide)
         return MixedPrecisionState(jnp.zeros((), jnp.int32), masters, inner_state)
 
@@ -87,13 +80,15 @@ class MixedPrecision(Wrapper):
         self.require_params(grads, params)
         self.require_state(state, MixedPrecisionState)
         tree, skip = ParamTree(params, allow_frozen=True), skipping.should_skip(call.skip_update)
-        masters = tree.masters(state.master, storage.master_dtypes(tree, self.master_weights))
-        unflatten = tree.structure.unflatten
+        weights, unflatten = tree.weights(state.master, self.precision), tree.structure.unflatten
+        narrow = {
+            at: x for at, x in zip(tree.paths, weights, strict=True) if is_16_bit(x.array.dtype)
+        }
         updates, inner_state = self.run_inner(
             jax.tree.map(widening.wide_gradient, grads, is_leaf=is_sparse),
             state.inner_state,
-            unflatten(map(widening.wide_param, tree.leaves, masters)),
-            call._replace(apply=False),
+            unflatten(map(widening.wide_param, weights)),
+            call._replace(apply=False, sources={**call.sources, **narrow}),
             skip,
         )
         steps, idle = skipping.counter(state, "steps"), skip
@@ -101,30 +96,26 @@ class MixedPrecision(Wrapper):
             found = skipping.has_counted(inner_state, state.inner_state)
             idle = found if skip is None else skip | found
 
-        rounds = self.stochastic and not self.master_weights
-        key = rounding.step_key(self.seed, steps) if rounds else None
+        key = self.precision.noise_key(steps, weights)
         changes = tree.flatten("updates", updates, "tx must return an update for each parameter.")
 
-        def move(path: Path, param: jax.Array, master: PyTree, change: PyTree) -> storage.Moved:
-            if not is_16_bit(param.dtype):
-                return storage.Moved(widening.added(param, change) if call.apply else change, None)
-            noise = None if key is None else Noise(key, rounding.path_hash(path), (), param.shape)
-            return widening.moved(
-                param,
-                master,
-                change,
-                noise=noise,
-                skip=skip,
-                apply=call.apply,
-                backend=self.backend,
-            )
+        def move(path: Path, old: Format, change: PyTree) -> tuple[PyTree, Format]:
+            if path not in narrow:
+                return widening.added(old.array, change) if call.apply else change, old
+            noise = Noise(key, path, old.array.shape)
+            return widening.moved(old, change, noise, skip, apply=call.apply, backend=self.backend)
 
-        moves = list(map(move, tree.paths, tree.leaves, masters, changes))
-        results = unflatten(x.result for x in moves)
-        how = members.Rounding(self.stochastic, self.seed)
-        members.announce(False, how, grads=grads, params=params, updates=results)
-        master = None if state.master is None else unflatten(x.master for x in moves)
+        moves = list(map(move, tree.paths, weights, changes))
+        results = unflatten(result for result, _ in moves)
+        member = members.Member(precision=self.precision)
+        members.announce(member, grads=grads, params=params, updates=results)
+        master = None if state.master is None else unflatten(new.beside for _, new in moves)
         return results, MixedPrecisionState(skipping.next_count(idle, steps), master, inner_state)
+
+    def catch_up(
+        self, state: State, params: Params, rows: PyTree, outer: Precision | None = None
+    ) -> tuple[Params, State]:
+        return super().catch_up(state, params, rows, outer or self.precision)
 
     def check_inner_state(self, state: State) -> None:
         """It is shown float32, so any 16-bit state in it was asked for by name."""

@@ -1,5 +1,6 @@
 """Skipping all of a transformation, or none of it."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -7,10 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from jaxopt_kernels._src.base.arguments import flag
+from jaxopt_kernels._src.base.sharding import split_like_params
 from jaxopt_kernels._src.base.types import AxisName, Grads, Params, State
 from jaxopt_kernels._src.step import members, norms, skipping
 from jaxopt_kernels._src.step.stepper import Call, Result, Wrapper
-from jaxopt_kernels._src.tables.state_layout import split_like_params
 
 
 class SkipTogetherState(NamedTuple):
@@ -47,15 +48,12 @@ def skip_together(
     return SkipTogether(tx, flag("skip_nonfinite", skip_nonfinite), axis_name).transformation()
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class SkipTogether(Wrapper):
-    name = "skip_together"
-    inner_counts_skips = False
+    skip_nonfinite: bool
+    axis_name: AxisName
 
-    def __init__(
-        self, tx: optax.GradientTransformation, skip_nonfinite: bool, axis_name: AxisName
-    ) -> None:
-        super().__init__(tx)
-        self.skip_nonfinite, self.axis_name = skip_nonfinite, axis_name
+    name = "skip_together"
 
     def init(self, params: Params) -> SkipTogetherState:
         inner_state = split_like_params(self.inner.init(params), params)
@@ -63,7 +61,7 @@ class SkipTogether(Wrapper):
 
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_state(state, SkipTogetherState)
-        members.announce(self.skip_nonfinite, members.Rounding(axis_name=self.axis_name))
+        members.announce(members.Member(self.skip_nonfinite, axis_name=self.axis_name))
         nonfinite = None
         if self.skip_nonfinite:
             arrays = norms.nonzero_parts(grads)
@@ -71,6 +69,7 @@ class SkipTogether(Wrapper):
             nonfinite = norms.any_nonfinite(arrays, self.backend)
         skip = skipping.should_skip(call.skip_update, nonfinite, self.axis_name)
         result, inner_state = self.run_inner(grads, state.inner_state, params, call, skip)
+        inner_state = skipping.uncounted(skip, inner_state, state.inner_state)
         return result, state._replace(
             inner_state=inner_state, **skipping.next_skip_counters(skip, state)
         )
