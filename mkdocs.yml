@@ -21,10 +21,13 @@ nav:
   - gpu.md
   - scaling.md
   - performance.md
+  - benchmarks/results/cpu.md
   - api.md
   - contributing.md
 
 exclude_docs: "*.py*"
+not_in_nav: /benchmarks/results/gpu.md
+hooks: [docs/include_results.py]
 
 # `--strict` turns these into errors.
 validation:

@@ -1,4 +1,4 @@
-"""Runs the benchmarks. A run of all of them rewrites benchmarks/results and the manual's page."""
+"""Runs the benchmarks. A run of all of them rewrites benchmarks/results and the headline tables."""
 
 import argparse
 import itertools

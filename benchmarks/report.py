@@ -79,7 +79,7 @@ def _table(cases: list[Result], with_targets: bool) -> str:
     shown = (x for x in columns if any(x[1:]) and (with_targets or x[0] != "Targets"))
     header, *body = zip(*shown, strict=True)
     rule = ["---" if title == "Targets" or not i else "--:" for i, title in enumerate(header)]
-    lines = [f"### {cases[0]['name']}", ""]
+    lines = [f"## {cases[0]['name']}", ""]
     lines += [f"| {' | '.join(cells)} |" for cells in (header, rule, *body)]
     if not compact:
         lines += ["", *(f"- {r['case'] or 'All rows'}: {_conditions(r)}." for r in cases)]
