@@ -20,7 +20,7 @@ from support import BUILD, FACTORIES, PLATFORM, assert_close, needs_cpu_kernels,
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._src.backend import cuda, library
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.terms import RowTerms
 
 pytestmark = needs_native
 
@@ -177,7 +177,7 @@ _CHANNELS = {"options": {"sizes": [4, 2, 1]}}
 
 
 def terms_call(results, *, ranks=False, **others):
-    terms = Terms(IDS, X, 4)
+    terms = RowTerms(IDS, X, 4)
     work = cuda.Work([terms], sums=2, ranks=ranks)
     return other_call([IDS, X], results, options={"terms": terms.layout()}, work=work, **others)
 

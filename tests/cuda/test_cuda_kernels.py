@@ -13,7 +13,7 @@ from support import BUILD, HAS_NATIVE, IS_EMULATED, PLATFORM, assert_close, asse
 import jaxopt_kernels as jk
 from jaxopt_kernels._src.backend import cuda, library
 from jaxopt_kernels._src.rows import kernels, operations
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.terms import RowTerms
 
 pytestmark = pytest.mark.skipif(
     not (HAS_NATIVE and BUILD.is_cuda), reason="needs a GPU, or `make test-cuda`"
@@ -52,7 +52,7 @@ def test_runs_of_any_length_are_summed_whole(width):
     table = np.zeros(grad.shape, "f")
     tx = jk.lazy_rows(jk.momentum(1.0, backend="native"))
     np.testing.assert_array_equal(-run(tx, [table] * 2, [[grad] * 2], jk.step)[0][1], sums)
-    terms = Terms(grad.ids, grad.values, grad.num_rows)
+    terms = RowTerms(grad.ids, grad.values, grad.num_rows)
     ids, merged = operations.merge(terms, "native")
     np.testing.assert_array_equal(ids, [*range(1, 25, 2), *[26] * 14])
     np.testing.assert_array_equal(merged, np.pad(sums[1:25:2], [(0, 14), (0, 0)]))
@@ -141,7 +141,7 @@ def test_wrong_places_and_ranks_reach_nothing_outside_a_buffer(monkeypatch):
 
     monkeypatch.setattr(cuda, "sorted_ids", spoiled)
     grad = runs_of_ids(4)[0]
-    terms = Terms(grad.ids, grad.values, grad.num_rows)
+    terms = RowTerms(grad.ids, grad.values, grad.num_rows)
     library.why_unavailable(PLATFORM)
     assert not library.calling(BUILD, kernels.merge)(terms)[1].any()
     assert not library.calling(BUILD, kernels.pool)(terms).any()

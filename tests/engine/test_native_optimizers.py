@@ -19,7 +19,7 @@ from support import (
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._src.rows import operations as row_ops
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.terms import RowTerms
 
 pytestmark = needs_native
 each_half = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -184,7 +184,7 @@ def test_sparse_steps_agree_with_xla(x64, shape, dtype, wrap):
 def test_merge_sorts_by_every_digit():
     rows = 2**31 - 2
     ids = jnp.array([2**30, 2**22, rows, 2**11, 1, 2**30, rows - 1])
-    distinct, sums = row_ops.merge(Terms(ids, jnp.arange(7.0), rows), "native")
+    distinct, sums = row_ops.merge(RowTerms(ids, jnp.arange(7.0), rows), "native")
     assert distinct.tolist() == [1, 2**11, 2**22, 2**30, rows - 1, rows, rows]
     assert sums.tolist() == [4, 3, 1, 5, 6, 0, 0]
 

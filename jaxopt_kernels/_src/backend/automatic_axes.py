@@ -1,4 +1,10 @@
-"""Runs a kernel on each shard under automatic mesh axes, through `custom_partitioning`."""
+"""Runs a kernel on each shard under automatic mesh axes, through `custom_partitioning`.
+
+Called while tracing, that would bind the user's whole program to one concrete mesh, even on a
+platform where no kernel runs. So it is called while lowering, in a context that is given the
+devices by hand. The plain alternative, leaving such meshes to XLA, makes LAMB four times
+as slow.
+"""
 
 import dataclasses
 import hashlib
@@ -47,8 +53,7 @@ class OnAutomaticAxes:
         return None
 
     def lower(self, context: Context, values: Lowered, whole: Flat, platform: str) -> Lowered:
-        # A program in which JAX sees a custom partitioning may use only one mesh, and no abstract
-        # one, on any platform. So JAX sees none until here, and has not looked up the devices.
+        # JAX has seen no custom partitioning, and so has not looked up the devices.
         module, devices = context.module_context, library.devices(platform)[: self.mesh.size]
         without_devices: Any = module.axis_context
         axes = dataclasses.replace(

@@ -5,14 +5,16 @@ Other platforms get the plain form: XLA's GPU compiler gains nothing from these.
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_kernels._src.backend.spellings import on_one_cpu, unless_on_cpu
+from jaxopt_kernels._src.backend.choice import Chooser, Context, Lowered, Operands, Tuned, choose
+from jaxopt_kernels._src.backend.placement import Layout, placement_of
+from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
 
 # A variadic reduce adds one element at a time: over 16M float32 values it is 3% off.
 _BLOCK = 1024
@@ -25,7 +27,7 @@ def after(non_negative: jax.Array, x: jax.Array) -> jax.Array:
 
     XLA overwrites state in place only when everything that reads the old value must come earlier.
     """
-    return unless_on_cpu(_first, lambda x, y: jnp.where(y < 0, 0, x), x, non_negative)
+    return _on_cpu(lambda x, y: jnp.where(y < 0, 0, x), x, non_negative)
 
 
 def disguised(t: jax.Array) -> jax.Array:
@@ -33,18 +35,20 @@ def disguised(t: jax.Array) -> jax.Array:
 
     It would store an expression that two passes share, which costs more than computing it twice.
     """
-    return unless_on_cpu(_first, lambda t: jnp.maximum(t, 1), t)
+    return _on_cpu(lambda t: jnp.maximum(t, 1), t)
 
 
 def as_product(x: jax.Array, t: jax.Array) -> jax.Array:
     """x times a 1 that XLA cannot see. It adds a large product a tenth faster than a bare array."""
-    if not isinstance(x.size, int) or x.size <= _BLOCK:
+    return _on_cpu(lambda x, t: x * jnp.minimum(t, 1).astype(x.dtype), x, t)
+
+
+def _on_cpu(same: Callable[..., jax.Array], x: jax.Array, *others: jax.Array) -> jax.Array:
+    """x or, in a program for a CPU, another way of writing it."""
+    if not isinstance(x, jax.core.Tracer):
         return x
-    return unless_on_cpu(_first, lambda x, t: x * jnp.minimum(t, 1).astype(x.dtype), x, t)
-
-
-def _first(x: jax.Array, *_: jax.Array) -> jax.Array:
-    return x
+    x = marked_varying(x, tuple(set(varying_axes(others)) - set(varying_axes(x))))
+    return lax.platform_dependent(x, *others, cpu=same, default=lambda x, *_: x)
 
 
 def fused_sums(
@@ -53,19 +57,35 @@ def fused_sums(
     """Sums each array, whole or by slice of axis 0. A group's arrays share a shape and one pass."""
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(groups)):
         return _plain_sums(groups, by_slice)  # Run eagerly, nothing fuses anyway.
-    elsewhere = functools.partial(_sums_by_row, tables)
-    return on_one_cpu(_blocked_sums, elsewhere, groups, by_slice)
+
+    def on_cpu(groups: Sequence[Addends]) -> list[Addends]:
+        operands, by_row = Operands((groups, by_slice)), functools.partial(_sums_by_row, tables)
+        if placement_of(operands.arrays).layout is not Layout.WHOLE:
+            return by_row(groups, by_slice)
+        return choose(_OnOneDevice(), _blocked_sums, by_row, operands)
+
+    return lax.platform_dependent(groups, cpu=on_cpu, default=lambda x: _plain_sums(x, by_slice))
+
+
+class _OnOneDevice(Chooser):
+    """Arrays that name no mesh may still be split, by `jit` or after an export."""
+
+    def lower(self, context: Context, values: Lowered, tuned: Tuned) -> Lowered | None:
+        module = context.module_context
+        is_alone = getattr(module.axis_context, "num_devices", None) == 1
+        if is_alone and not module.lowering_parameters.for_export:
+            return super().lower(context, values, tuned)
+        return None
 
 
 def _sums_by_row(
     tables: Sequence[bool], groups: Sequence[Addends], by_slice: Sequence[bool]
 ) -> list[Addends]:
     """On several CPUs, blocks would cut across shards. A table's rows serve instead."""
-    if jax.default_backend() == "cpu":
-        groups = [
-            _sum_last_axis(terms) if is_table and _has_short_rows(terms[0]) else terms
-            for terms, is_table in zip(groups, tables, strict=True)
-        ]
+    groups = [
+        _sum_last_axis(terms) if is_table and _has_short_rows(terms[0]) else terms
+        for terms, is_table in zip(groups, tables, strict=True)
+    ]
     return _plain_sums(groups, by_slice)
 
 

@@ -15,12 +15,12 @@ from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit
 from jaxopt_kernels._src.base.types import AxisName, Grads, Path, Skip
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.rows.row_sparse import RowSparse, is_sparse, merged
-from jaxopt_kernels._src.rows.terms import Terms, values_of, with_values
+from jaxopt_kernels._src.rows.terms import RowTerms, values_of, with_values
 from jaxopt_kernels._src.step import norms
 from jaxopt_kernels._src.step.norms import Clip, Norm
 from jaxopt_kernels._src.step.trees import ParamTree
 
-ByLeaf: TypeAlias = dict[int, jax.Array | Terms]
+ByLeaf: TypeAlias = dict[int, jax.Array | RowTerms]
 
 
 class Gradients(NamedTuple):
@@ -31,15 +31,15 @@ class Gradients(NamedTuple):
     rounds_clipped: bool = False
 
 
-def merged_terms(grad: RowSparse, options: Options) -> Terms:
-    return Terms(*merged(grad, options.backend), grad.num_rows, is_merged=True)
+def merged_terms(grad: RowSparse, options: Options) -> RowTerms:
+    return RowTerms(*merged(grad, options.backend), grad.num_rows, is_merged=True)
 
 
 def prepare(
     tree: ParamTree,
     grads: Grads,
     options: Options,
-    read_sparse: Callable[[RowSparse, Options], Terms],
+    read_sparse: Callable[[RowSparse, Options], RowTerms],
 ) -> Gradients:
     leaves: ByLeaf = {}
     for i, grad in enumerate(tree.grads(grads)):
@@ -116,11 +116,11 @@ def _spoiled(shrunk_sum: jax.Array, clip: Clip) -> jax.Array:
     return ~jnp.isfinite(shrunk_sum) | jnp.isnan(clip.factor)
 
 
-def _fits(grad: jax.Array | Terms, param: jax.Array) -> bool:
+def _fits(grad: jax.Array | RowTerms, param: jax.Array) -> bool:
     return compute_dtype(grad.dtype, param.dtype) == compute_dtype(param.dtype)
 
 
-def _steps_alike(grad: jax.Array | Terms, param: jax.Array) -> bool:
+def _steps_alike(grad: jax.Array | RowTerms, param: jax.Array) -> bool:
     """Whether the step would scale and round this gradient just as clipping does."""
     wide = compute_dtype(param.dtype)
     return grad.dtype == wide or (is_16_bit(grad.dtype) and wide == jnp.float32)
@@ -128,7 +128,7 @@ def _steps_alike(grad: jax.Array | Terms, param: jax.Array) -> bool:
 
 def _arrays(tree: ParamTree, leaves: ByLeaf) -> norms.Arrays:
     return [
-        (tree.paths[i], x.values if isinstance(x, Terms) and x.is_merged else x)
+        (tree.paths[i], x.values if isinstance(x, RowTerms) and x.is_merged else x)
         for i, x in leaves.items()
     ]
 

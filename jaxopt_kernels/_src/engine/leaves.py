@@ -12,7 +12,7 @@ from jaxopt_kernels._src.base.dtypes import compute_dtype, real_dtype
 from jaxopt_kernels._src.base.pytrees import pytree, static
 from jaxopt_kernels._src.base.types import Axes, AxisName, Path, Scalar, Skip, Updates
 from jaxopt_kernels._src.engine.rule import Rule
-from jaxopt_kernels._src.rows.terms import Terms, values_of
+from jaxopt_kernels._src.rows.terms import RowTerms, values_of
 from jaxopt_kernels._src.step.norms import Clip
 from jaxopt_kernels._src.storage.formats import Format
 from jaxopt_kernels._src.storage.rounding import Noise
@@ -24,7 +24,7 @@ class StoredLeaf:
 
     weight: Format
     slots: tuple[Format, ...]  # In the rule's order.
-    grad: jax.Array | Terms  # In 16 bits, or in the dtype of the leaf's arithmetic.
+    grad: jax.Array | RowTerms  # In 16 bits, or in the dtype of the leaf's arithmetic.
     lr_scale: Scalar  # Or a vector along axis 0.
     path: Path = static()
     decays: bool = static()
@@ -45,14 +45,14 @@ class StoredLeaf:
 
     @property
     def grad_ids(self) -> jax.Array | None:
-        return self.grad.ids if isinstance(self.grad, Terms) else None
+        return self.grad.ids if isinstance(self.grad, RowTerms) else None
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> RowTerms:
         """Its gradient by rows. On a shard, it has the shard's number of them."""
-        if isinstance(self.grad, Terms):
+        if isinstance(self.grad, RowTerms):
             return dataclasses.replace(self.grad, num_rows=len(self.param))
-        return Terms(None, self.grad, len(self.param))
+        return RowTerms(None, self.grad, len(self.param))
 
     @property
     def scales_slices(self) -> bool:

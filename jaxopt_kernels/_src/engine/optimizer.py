@@ -17,7 +17,7 @@ from jaxopt_kernels._src.engine.leaves import Step, StoredLeaf
 from jaxopt_kernels._src.engine.options import NamedMask, Options
 from jaxopt_kernels._src.engine.rule import Rule
 from jaxopt_kernels._src.rows.row_sparse import RowSparse
-from jaxopt_kernels._src.rows.terms import Terms, values_of
+from jaxopt_kernels._src.rows.terms import RowTerms, values_of
 from jaxopt_kernels._src.step import lr_scales, members, skipping
 from jaxopt_kernels._src.step.stepper import Call, Result, Stepper
 from jaxopt_kernels._src.step.trees import ParamTree
@@ -54,7 +54,7 @@ class Optimizer(Stepper):
         state: State,
         params: Params,
         call: Call,
-        read_sparse: Callable[[RowSparse, Options], Terms] = gradients.merged_terms,
+        read_sparse: Callable[[RowSparse, Options], RowTerms] = gradients.merged_terms,
     ) -> Work:
         """All that needs the whole tree: the checks, the norm, and whether to skip."""
         self.require_params(grads, params)

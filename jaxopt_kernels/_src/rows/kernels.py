@@ -7,10 +7,10 @@ import numpy as np
 from jaxopt_kernels._src.backend import cuda, library
 from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
 from jaxopt_kernels._src.base.dtypes import compute_dtype
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.terms import RowTerms
 
 
-def merge(terms: Terms) -> tuple[jax.Array, jax.Array]:
+def merge(terms: RowTerms) -> tuple[jax.Array, jax.Array]:
     ids = jax.ShapeDtypeStruct((terms.most_rows,), np.int32)
     distinct, sums = _call("jk_merge_rows", terms, ids, _sums(terms, terms.most_rows), ranks=True)
     return (
@@ -19,13 +19,13 @@ def merge(terms: Terms) -> tuple[jax.Array, jax.Array]:
     )
 
 
-def pool(terms: Terms) -> jax.Array:
+def pool(terms: RowTerms) -> jax.Array:
     """Every row's sum. Without ids, each row has as many consecutive terms as the others."""
     (pooled,) = _call("jk_pool_rows", terms, _sums(terms, terms.num_rows))
     return marked_varying(pooled, varying_axes(terms))
 
 
-def merged_squares(tables: list[Terms], shrink: float, dtype: np.dtype) -> jax.Array:
+def merged_squares(tables: list[RowTerms], shrink: float, dtype: np.dtype) -> jax.Array:
     """Σx² and Σ(shrink·x)² over the merged rows of all tables."""
     (sums,) = library.call(
         "jk_merged_squares",
@@ -60,12 +60,12 @@ def put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     return marked_varying(written, varying_axes(table, ids, rows))
 
 
-def _sums(terms: Terms, count: int) -> jax.ShapeDtypeStruct:
+def _sums(terms: RowTerms, count: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((count, *terms.row_shape), compute_dtype(terms.dtype))
 
 
 def _call(
-    name: str, terms: Terms, *results: jax.ShapeDtypeStruct, ranks: bool = False
+    name: str, terms: RowTerms, *results: jax.ShapeDtypeStruct, ranks: bool = False
 ) -> list[jax.Array]:
     return library.call(
         name,

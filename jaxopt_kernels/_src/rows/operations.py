@@ -11,16 +11,15 @@ from jax import lax
 
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.choice import Result, opaque
-from jaxopt_kernels._src.backend.spellings import unless_on_cpu
 from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.rows import kernels as native
 from jaxopt_kernels._src.rows.ids import within
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.terms import RowTerms
 
 Tree = TypeVar("Tree")
 
 
-def merge(terms: Terms, backend: str) -> tuple[jax.Array, jax.Array]:
+def merge(terms: RowTerms, backend: str) -> tuple[jax.Array, jax.Array]:
     """Ascending distinct ids with their sums, in float32 or wider, then zero rows of padding.
 
     There are `terms.most_rows` in all.
@@ -50,14 +49,14 @@ def _call(
     subject: str,
     kernel: Callable[..., Result],
     xla: Callable[..., Result],
-    *args: jax.Array | Terms,
+    *args: jax.Array | RowTerms,
 ) -> Result:
     # Padding is out of range on purpose, which `checkify` would report.
     definition = functools.partial(opaque, xla)
     return dispatch.call(backend, subject, kernel, definition, *args, layouts=dispatch.LOCAL)
 
 
-def _merge(terms: Terms) -> tuple[jax.Array, jax.Array]:
+def _merge(terms: RowTerms) -> tuple[jax.Array, jax.Array]:
     ids, rows, size, padding = terms.ids, terms.rows(), terms.most_rows, terms.num_rows
     assert ids is not None
     ids = within(ids, 0, padding)
@@ -112,7 +111,7 @@ def _put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     return with_result_like(table, lambda t, i, x: t.at[i].set(x, mode="drop"), table, ids, rows)
 
 
-def add(table: jax.Array, terms: Terms) -> jax.Array:
+def add(table: jax.Array, terms: RowTerms) -> jax.Array:
     """The table, in its own dtype, with each term added to its row."""
     if table.dtype.itemsize >= 4:
         return opaque(_add, table, terms.ids, terms.rows().astype(table.dtype))
@@ -130,7 +129,9 @@ def _add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
 def spread(ids: jax.Array, values: jax.Array, table: jax.Array, variant: int) -> jax.Array:
     """The dense array of merged rows, as a gather. On a CPU, XLA keeps two variants apart."""
     plain, own = (functools.partial(_spread, num_rows=len(table), variant=k) for k in (0, variant))
-    return with_result_like(table, functools.partial(unless_on_cpu, plain, own), ids, values)
+    return with_result_like(
+        table, functools.partial(lax.platform_dependent, cpu=own, default=plain), ids, values
+    )
 
 
 def _spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> jax.Array:

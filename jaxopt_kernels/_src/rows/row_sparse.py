@@ -17,7 +17,7 @@ from jaxopt_kernels._src.base.sharding import replicated
 from jaxopt_kernels._src.base.types import Path, PyTree
 from jaxopt_kernels._src.rows import operations as row_ops
 from jaxopt_kernels._src.rows.ids import are_hidden, checked_ids, hidden, revealed
-from jaxopt_kernels._src.rows.terms import Terms, flattened, joined, padded
+from jaxopt_kernels._src.rows.terms import RowTerms, flattened, joined, padded
 
 _MAX_ROWS = 2**31 - 2
 CHANGED_AFTER_CATCHING_UP = (
@@ -62,7 +62,7 @@ class RowSparse:
     # Until it is rebuilt from its leaves, its ids need not be read back and checked.
     _given_ids: jax.Array | None = None
     # The terms that it was made from, and its leaves at that time.
-    _origin: tuple[Terms, list[jax.Array]] | None = None
+    _origin: tuple[RowTerms, list[jax.Array]] | None = None
     _marks = Mark(0)
 
     def __init__(self, ids: ArrayLike, values: ArrayLike, num_rows: int) -> None:
@@ -103,13 +103,13 @@ class RowSparse:
             "numbers. Use jk.lazy_rows around an optax transformation, or call .to_dense()."
         )
 
-    def _terms(self) -> Terms:
+    def _terms(self) -> RowTerms:
         ids, lost = self._ids_and_faults()
         values = self.values
         if lost is not None:
             ids, lost, values = map(replicated, (ids, lost, values))
             values = _nan_where(jnp.expand_dims(lost, range(ids.ndim, values.ndim)), values)
-        return Terms(ids, values, self.num_rows)
+        return RowTerms(ids, values, self.num_rows)
 
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> Self:
         refuse_final(self)
@@ -150,9 +150,9 @@ class RowSparse:
                     "Pass a larger size, or none."
                 )
             values = _nan_where(overflows, values)
-        return self._like(padded(Terms(ids[:size], values[:size], self.num_rows), size))
+        return self._like(padded(RowTerms(ids[:size], values[:size], self.num_rows), size))
 
-    def _like(self, terms: Terms) -> "RowSparse":
+    def _like(self, terms: RowTerms) -> "RowSparse":
         if terms.sources is not None or isinstance(self, _Factored):
             return from_terms(terms)
         assert terms.ids is not None
@@ -230,18 +230,18 @@ class _Factored(RowSparse):
     leaves have a leading axis, so that joining two along it keeps their bags apart.
     """
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: RowTerms) -> None:
         assert terms.ids is not None and terms.sources is not None
         self.num_rows, self._is_weighted = terms.num_rows, terms.weights is not None
         self._set_ids(terms.ids[None])
         bits = None if terms.weights is None else _weight_bits(terms.weights)[None]
         self._shares, self._pooled = hidden(terms.sources[None], bits), terms.values[None]
 
-    def _terms(self) -> Terms:
+    def _terms(self) -> RowTerms:
         (ids, lost), (sources, bits) = self._ids_and_faults(), revealed(self._shares)
         weights = lax.bitcast_convert_type(bits, jnp.float32) if self._is_weighted else None
         pooled = self._pooled if lost is None else _nan_where(lost.any(), self._pooled)
-        return Terms(ids, pooled, self.num_rows, sources, weights)
+        return RowTerms(ids, pooled, self.num_rows, sources, weights)
 
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> Self:
         new = copy.copy(self)
@@ -329,7 +329,7 @@ def refuse_final(tree: object) -> None:
         raise ValueError(CHANGED_AFTER_CATCHING_UP)
 
 
-def terms_of(sparse: RowSparse) -> Terms:
+def terms_of(sparse: RowSparse) -> RowTerms:
     """Its terms, in which all padding is `num_rows`."""
     terms = flattened(sparse._terms())
     assert terms.ids is not None
@@ -337,7 +337,7 @@ def terms_of(sparse: RowSparse) -> Terms:
     return dataclasses.replace(terms, ids=ids)
 
 
-def for_step(sparse: RowSparse) -> Terms:
+def for_step(sparse: RowSparse) -> RowTerms:
     """Its terms, in the form that is cheapest to merge."""
     if sparse._origin is not None:
         terms, leaves = sparse._origin
@@ -346,7 +346,7 @@ def for_step(sparse: RowSparse) -> Terms:
     return terms_of(sparse)
 
 
-def from_untidy(terms: Terms, in_place: Terms) -> RowSparse:
+def from_untidy(terms: RowTerms, in_place: RowTerms) -> RowSparse:
     """From terms with any ids. A step that gets the result as it is reads `in_place` instead."""
     assert terms.ids is not None
     listed, values = (terms.ids >= 0) & (terms.ids < terms.num_rows), terms.values
@@ -359,7 +359,7 @@ def from_untidy(terms: Terms, in_place: Terms) -> RowSparse:
     return sparse
 
 
-def from_terms(terms: Terms) -> RowSparse:
+def from_terms(terms: RowTerms) -> RowSparse:
     """Their ids must lie between -1 and `num_rows`."""
     if terms.sources is not None:
         return _Factored(terms)

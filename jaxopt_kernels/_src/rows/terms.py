@@ -22,7 +22,7 @@ class Columns(NamedTuple):
 
 
 @pytree
-class Terms:
+class RowTerms:
     """Term i is weights[i]·values[sources[i]], and it is added to row ids[i].
 
     So the ids of one bag share a row of `values`. An id outside the table is padding, and one
@@ -68,11 +68,11 @@ class Terms:
             return rows
         return rows * jnp.expand_dims(self.weights.astype(rows.dtype), range(1, rows.ndim))
 
-    def unfactored(self) -> "Terms":
+    def unfactored(self) -> "RowTerms":
         """The same, with a row of `values` for each term."""
         if self.sources is None and self.weights is None:
             return self
-        return Terms(self.ids, self.rows().astype(self.dtype), self.num_rows)
+        return RowTerms(self.ids, self.rows().astype(self.dtype), self.num_rows)
 
     def operands(self) -> list[jax.Array]:
         return [x for x in (self.ids, self.values, self.sources, self.weights) if x is not None]
@@ -84,15 +84,15 @@ class Terms:
         return [flags, self.num_rows, first, math.prod(self.row_shape)]
 
 
-def values_of(grad: jax.Array | Terms) -> jax.Array:
-    return grad.values if isinstance(grad, Terms) else grad
+def values_of(grad: jax.Array | RowTerms) -> jax.Array:
+    return grad.values if isinstance(grad, RowTerms) else grad
 
 
-def with_values(grad: jax.Array | Terms, values: jax.Array) -> jax.Array | Terms:
-    return dataclasses.replace(grad, values=values) if isinstance(grad, Terms) else values
+def with_values(grad: jax.Array | RowTerms, values: jax.Array) -> jax.Array | RowTerms:
+    return dataclasses.replace(grad, values=values) if isinstance(grad, RowTerms) else values
 
 
-def flattened(stack: Terms) -> Terms:
+def flattened(stack: RowTerms) -> RowTerms:
     """The sum of terms whose arrays have further leading axes, as `scan` and `vmap` give them."""
     # Any shard of a batch may name any row, so this is where explicitly sharded ones meet.
     stack = jax.tree.map(replicated, stack)
@@ -103,10 +103,10 @@ def flattened(stack: Terms) -> Terms:
         offsets = stack.values.shape[rank - 1] * lax.iota(jnp.int32, parts)
         sources = sources + offsets.reshape(*sources.shape[:-1], 1)
     ids, sources, weights = jax.tree.map(jnp.ravel, (stack.ids, sources, stack.weights))
-    return Terms(ids, values, stack.num_rows, sources, weights)
+    return RowTerms(ids, values, stack.num_rows, sources, weights)
 
 
-def joined(parts: Sequence[Terms]) -> Terms:
+def joined(parts: Sequence[RowTerms]) -> RowTerms:
     """The sum of several."""
     if len(parts) == 1:
         return parts[0]
@@ -117,7 +117,7 @@ def joined(parts: Sequence[Terms]) -> Terms:
         sources.append(own + offset)
         weights.append(jnp.ones(len(own), jnp.float32) if part.weights is None else part.weights)
         offset += len(part.values)
-    return Terms(
+    return RowTerms(
         jnp.concatenate([part.ids for part in parts if part.ids is not None]),
         jnp.concatenate([part.values for part in parts]),
         parts[0].num_rows,
@@ -126,9 +126,9 @@ def joined(parts: Sequence[Terms]) -> Terms:
     )
 
 
-def padded(terms: Terms, size: int) -> Terms:
+def padded(terms: RowTerms, size: int) -> RowTerms:
     """The same sum, unfactored, with exactly `size` ids."""
     assert terms.ids is not None
     values, extra = terms.unfactored().values, [(0, size - len(terms.ids))]
     ids = jnp.pad(terms.ids, extra, constant_values=terms.num_rows)
-    return Terms(ids, jnp.pad(values, extra + [(0, 0)] * (values.ndim - 1)), terms.num_rows)
+    return RowTerms(ids, jnp.pad(values, extra + [(0, 0)] * (values.ndim - 1)), terms.num_rows)

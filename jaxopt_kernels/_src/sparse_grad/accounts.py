@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
-from jaxopt_kernels._src.rows.terms import Terms, flattened, joined
+from jaxopt_kernels._src.rows.terms import RowTerms, flattened, joined
 from jaxopt_kernels._src.sparse_grad import blame, lookups, pooling
 
 Equation: TypeAlias = Any  # Of a jaxpr.
@@ -19,13 +19,13 @@ Equation: TypeAlias = Any  # Of a jaxpr.
 class Sum:
     """Some rows, plus what the named loop carries held when their iteration began."""
 
-    rows: tuple[Terms, ...] = ()
+    rows: tuple[RowTerms, ...] = ()
     carries: tuple[object, ...] = dataclasses.field(default=(), metadata={"static": True})
 
-    def gathered(self, like: Any) -> Terms:
+    def gathered(self, like: Any) -> RowTerms:
         """The rows as one, for a table with the shape and dtype of `like`."""
         empty = jnp.zeros((0, *like.shape[1:]), like.dtype)
-        parts = self.rows or [Terms(lax.iota(jnp.int32, 0), empty, like.shape[0])]
+        parts = self.rows or [RowTerms(lax.iota(jnp.int32, 0), empty, like.shape[0])]
         return joined([dataclasses.replace(x, values=x.values.astype(like.dtype)) for x in parts])
 
 

@@ -15,7 +15,7 @@ from jaxopt_kernels._src.base import origins
 from jaxopt_kernels._src.base.masks import check_mask, per_leaf, resolve_mask
 from jaxopt_kernels._src.base.types import Mask, Params
 from jaxopt_kernels._src.rows.row_sparse import from_untidy
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.terms import RowTerms
 from jaxopt_kernels._src.sparse_grad import many_tables, ordering
 from jaxopt_kernels._src.sparse_grad.accounts import Dense, Sum
 from jaxopt_kernels._src.sparse_grad.interpreter import Interpreter
@@ -82,7 +82,7 @@ def gradient_by_terms(
 
 def _sparse_results(
     dense: Any, names: dict[int, str], paddings: dict[int, int | None], *leaves: Any
-) -> tuple[list[jax.Array], list[jax.Array | Terms]]:
+) -> tuple[list[jax.Array], list[jax.Array | RowTerms]]:
     """The results of the loss, and the gradients with each table's as its terms."""
 
     def run(wraps: bool) -> tuple[list[Any], list[Any]]:
@@ -94,7 +94,7 @@ def _sparse_results(
             account = accounts[first + i]
             if not isinstance(account, Sum) and len(leaves[i]) == 1:
                 # Look-ups of a single row are traced as broadcasts.
-                account = Sum((Terms(jnp.zeros(1, jnp.int32), grads[i], 1),))
+                account = Sum((RowTerms(jnp.zeros(1, jnp.int32), grads[i], 1),))
             if not isinstance(account, Sum):
                 use = account if isinstance(account, Dense) else account.as_one_table
                 raise ValueError(_dense_use(name, use))

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxopt_kernels._src.base.sharding import replicated
 from jaxopt_kernels._src.rows.ids import within
-from jaxopt_kernels._src.rows.terms import Terms, flattened
+from jaxopt_kernels._src.rows.terms import RowTerms, flattened
 
 # A look-up of part of a row costs the whole row. Beyond this factor and the table's own size, the
 # dense gradient is the better one.
@@ -51,7 +51,7 @@ def sliced_ids(num_rows: int, params: dict[str, Any]) -> jax.Array | None:
 
 def scattered_rows(
     shape: tuple[int, ...], indices: jax.Array, updates: jax.Array, params: dict[str, Any]
-) -> Terms | None:
+) -> RowTerms | None:
     numbers, mode = params["dimension_numbers"], params["mode"]
     if 0 not in numbers.scatter_dims_to_operand_dims:
         return None
@@ -104,7 +104,7 @@ def without_stack(params: dict[str, Any]) -> tuple[int, dict[str, Any]]:
     return depth, params | {"dimension_numbers": unstacked}
 
 
-def padded_rows(shape: tuple[int, ...], values: jax.Array, config: Any) -> Terms | None:
+def padded_rows(shape: tuple[int, ...], values: jax.Array, config: Any) -> RowTerms | None:
     (low, high, between), *others = config
     if len(values) >= shape[0] > 1 or min(low, high) < 0:
         return None
@@ -112,7 +112,7 @@ def padded_rows(shape: tuple[int, ...], values: jax.Array, config: Any) -> Terms
     return _terms(ids, lax.pad(values, jnp.zeros((), values.dtype), [(0, 0, 0), *others]), shape[0])
 
 
-def updated_rows(shape: tuple[int, ...], values: jax.Array, starts: list[Any]) -> Terms | None:
+def updated_rows(shape: tuple[int, ...], values: jax.Array, starts: list[Any]) -> RowTerms | None:
     if len(values) >= shape[0] > 1:
         return None
     first = _clamped(jnp.asarray(starts[0]), shape[0] - len(values))
@@ -131,5 +131,5 @@ def _clamped(starts: jax.Array, last: int) -> jax.Array:
     return wide.clip(0, last).astype(jnp.int32)
 
 
-def _terms(ids: jax.Array, values: jax.Array, num_rows: int) -> Terms:
-    return flattened(Terms(ids, values, num_rows))
+def _terms(ids: jax.Array, values: jax.Array, num_rows: int) -> RowTerms:
+    return flattened(RowTerms(ids, values, num_rows))

@@ -20,7 +20,7 @@ from jax.extend.core import Literal
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.placement import placement_of
 from jaxopt_kernels._src.rows import kernels
-from jaxopt_kernels._src.rows.terms import Columns, Terms
+from jaxopt_kernels._src.rows.terms import Columns, RowTerms
 from jaxopt_kernels._src.sparse_grad.accounts import Equation
 from jaxopt_kernels._src.sparse_grad.interpreter import bind, in_context
 
@@ -57,7 +57,7 @@ class Evaluation:
     def results(self) -> list[jax.Array]:
         return [jnp.asarray(self._read(x)) for x in self._jaxpr.outvars]
 
-    def in_place(self, terms: Terms, result: int) -> Terms:
+    def in_place(self, terms: RowTerms, result: int) -> RowTerms:
         """The terms, whose values are this result, in the array from which that was cut."""
         piece = self._jaxpr.outvars[result]
         while (maker := self._maker(piece)) and maker.primitive.name in ("reshape", "squeeze"):

@@ -22,7 +22,7 @@ from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.base.sharding import axes_by_dimension, replicated
 from jaxopt_kernels._src.rows import kernels
 from jaxopt_kernels._src.rows import operations as rows
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.terms import RowTerms
 
 _SUBJECT = "embedding_bag"
 pool_p, spread_p = Primitive("jk_pool"), Primitive("jk_spread")
@@ -65,20 +65,20 @@ def pool(table: jax.Array, bags: Bags, num_segments: int | None, backend: str) -
     return pool_p.bind(table, *arrays, layout=_Layout(structure, kind, pooled, backend))
 
 
-def spread_terms(pooled: jax.Array, *arrays: jax.Array, layout: _Layout) -> Terms:
+def spread_terms(pooled: jax.Array, *arrays: jax.Array, layout: _Layout) -> RowTerms:
     """The table's gradient, from the cotangent of the pooled rows."""
     ids, segments, weights = layout.structure.unflatten(map(replicated, arrays))
     num_rows, *row = layout.table.shape
     count = math.prod(pooled.shape[: pooled.ndim - len(row)])
     values = replicated(pooled).reshape(count, *row)
     if not count or not ids.size:
-        return Terms(ids.ravel()[:0], values[:0], num_rows)
+        return RowTerms(ids.ravel()[:0], values[:0], num_rows)
     if segments is None:
         segments = lax.broadcasted_iota(jnp.int32, (count, ids.shape[-1]), 0)
     sources, weights = jnp.minimum(segments, count - 1).ravel(), jax.tree.map(jnp.ravel, weights)
     if weights is None or weights.dtype == jnp.float32:
-        return Terms(ids.ravel(), values, num_rows, sources, weights)
-    return Terms(
+        return RowTerms(ids.ravel(), values, num_rows, sources, weights)
+    return RowTerms(
         ids.ravel(), values[sources] * jnp.expand_dims(weights, range(1, values.ndim)), num_rows
     )
 
@@ -109,7 +109,7 @@ def _weighted(terms: jax.Array, bags: Bags) -> jax.Array:
 def _pool_in_kernel(table: jax.Array, bags: Bags, shape: tuple[int, ...]) -> jax.Array:
     count = math.prod(shape[: len(shape) - table.ndim + 1])
     ids, segments, weights = jax.tree.map(jnp.ravel, bags)
-    return kernels.pool(Terms(segments, table, count, ids, weights)).reshape(shape)
+    return kernels.pool(RowTerms(segments, table, count, ids, weights)).reshape(shape)
 
 
 def _pool_locally(table: jax.Array, bags: Bags, shape: tuple[int, ...], backend: str) -> jax.Array:

@@ -25,10 +25,10 @@ from jaxopt_kernels._src.base.types import Axes, AxisName, Path, PyTree, Scalar,
 from jaxopt_kernels._src.rows import kernels as row_kernels
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import is_sparse, terms_of
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.terms import RowTerms
 
 # The nonzero elements of each leaf, by the path that an error should name.
-Arrays: TypeAlias = list[tuple[Path, jax.Array | Terms]]
+Arrays: TypeAlias = list[tuple[Path, jax.Array | RowTerms]]
 # A huge norm is shrunk by this first, or the factor that clips it would be flushed to zero.
 _SHRINK = 2.0**-60
 
@@ -76,7 +76,7 @@ def any_nonfinite(arrays: Arrays, backend: str) -> jax.Array:
         result = jax.ShapeDtypeStruct((), bool)
         return jnp.int32(~library.call("jk_all_finite", arrays, [result], work=_work(arrays))[0])
 
-    def of_tables(tables: list[Terms]) -> jax.Array:
+    def of_tables(tables: list[RowTerms]) -> jax.Array:
         dtype = compute_dtype(*{x.dtype for x in tables})
         return jnp.int32(~jnp.isfinite(row_kernels.merged_squares(tables, _tiny(dtype), dtype)[1]))
 
@@ -168,7 +168,7 @@ class _Sum(NamedTuple):
 
     on_xla: Callable[[list[jax.Array]], jax.Array]
     in_kernel: Callable[[list[jax.Array]], jax.Array]
-    of_tables: Callable[[list[Terms]], jax.Array]
+    of_tables: Callable[[list[RowTerms]], jax.Array]
 
 
 def _total(backend: str, what: str, function: _Sum, arrays: Arrays) -> jax.Array:
@@ -188,7 +188,7 @@ def _total(backend: str, what: str, function: _Sum, arrays: Arrays) -> jax.Array
     def definition(_: None, arrays: list[jax.Array]) -> tuple[list[None], jax.Array]:
         return [None] * len(arrays), on_xla(arrays)
 
-    def of_merged(tables: list[Terms]) -> jax.Array:
+    def of_merged(tables: list[RowTerms]) -> jax.Array:
         return on_xla([rows.merge(x, "xla")[1] for x in tables])
 
     # Every 8-bit float is exact in float32.
@@ -199,12 +199,12 @@ def _total(backend: str, what: str, function: _Sum, arrays: Arrays) -> jax.Array
     if complex_paths := [path for path, x in arrays if x.dtype.kind == "c"]:
         dispatch.fall_back(backend, f"{what} of grads{keystr(complex_paths[0])}", "it is complex.")
         backend = "xla"
-    dense = [x for x in leaves if not isinstance(x, Terms)]
+    dense = [x for x in leaves if not isinstance(x, RowTerms)]
     totals = (
         [dispatch.call_by_leaf(backend, subject, on_shards, definition, None, dense)[1]]
         if dense
         else []
     )
-    if tables := [x for x in leaves if isinstance(x, Terms)]:
+    if tables := [x for x in leaves if isinstance(x, RowTerms)]:
         totals.append(dispatch.call_replicated(backend, subject, of_tables, of_merged, tables))
     return sum(totals[1:], totals[0]) if totals else on_xla([])

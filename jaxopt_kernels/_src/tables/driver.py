@@ -22,7 +22,7 @@ from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.rows import operations as rows
 from jaxopt_kernels._src.rows.row_sparse import RowSparse, for_step
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.terms import RowTerms
 from jaxopt_kernels._src.step import lr_scales
 from jaxopt_kernels._src.step.stepper import Call
 from jaxopt_kernels._src.step.trees import ParamTree
@@ -69,7 +69,7 @@ def catch_up(
     """Catches up the listed rows of some tables, or every row if all their ids are None."""
     no_terms = {i: jnp.zeros((0, *tree.leaves[i].shape[1:]), tree.leaves[i].dtype) for i in listed}
     grads = Gradients(
-        {i: Terms(ids, no_terms[i], len(tree.leaves[i])) for i, ids in listed.items()}
+        {i: RowTerms(ids, no_terms[i], len(tree.leaves[i])) for i, ids in listed.items()}
     )
     # Outside the steps' `shard_map`, the tables are whole.
     axis_name = bound_axes(optimizer.options.axis_name)
@@ -84,14 +84,14 @@ def catch_up(
     return *states.written(work, state), row_steps, history
 
 
-def _unmerged_terms(grad: RowSparse, options: Options) -> Terms:
+def _unmerged_terms(grad: RowSparse, options: Options) -> RowTerms:
     """Kernels merge as they read. On XLA, the norm or the finite check shares the step's merge."""
     terms = for_step(grad)
     is_read_twice = options.max_grad_norm is not None or options.skip_nonfinite
     if is_read_twice and options.backend != "native":
         placement, layouts = placement_of(terms.operands()), dispatch.REPLICATED
         if not dispatch.use_native(options.backend, "the merging of rows", placement, layouts):
-            return Terms(*rows.merge(terms, "xla"), terms.num_rows, is_merged=True)
+            return RowTerms(*rows.merge(terms, "xla"), terms.num_rows, is_merged=True)
     return terms
 
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxopt_kernels._src.backend import dispatch
-from jaxopt_kernels._src.backend.spellings import unless_on_cpu
 from jaxopt_kernels._src.base.collectives import varying_axes
 from jaxopt_kernels._src.base.types import Axes
 from jaxopt_kernels._src.engine import natively, on_xla
@@ -110,6 +109,7 @@ def _blocks(tables: list[Table], backend: str) -> list[Block]:
         by_axes.setdefault(varying_axes(table.terms.values), {})[i] = table.terms.values
     tables = list(tables)
     for group in by_axes.values():
-        for i, values in unless_on_cpu(lax.optimization_barrier, lambda x: x, group).items():
+        finished = lax.platform_dependent(group, cpu=lambda x: x, default=lax.optimization_barrier)
+        for i, values in finished.items():
             tables[i] = dataclasses.replace(tables[i], grad=with_values(tables[i].grad, values))
     return [gathered(x, backend) for x in tables]

@@ -157,7 +157,7 @@ def _resized(x: Any, like: Any) -> Any:
 def _run(programs: Sequence[Program], arguments: Sequence[_Value]) -> list[_Value]:
     """Runs the bare and the padded program. Of the third, only the text is compared."""
     jaxprs: list[Program] = [getattr(program, "jaxpr", program) for program in programs]
-    texts = [[e for e in jaxpr.eqns if not _is_hint(e)] for jaxpr in jaxprs]
+    texts = [jaxpr.eqns for jaxpr in jaxprs]
     outlines = [[(e.primitive, len(e.invars)) for e in text] for text in texts]
     if any(outline != outlines[0] for outline in outlines):
         raise _DependsOnLength
@@ -165,11 +165,9 @@ def _run(programs: Sequence[Program], arguments: Sequence[_Value]) -> list[_Valu
     inputs = [*map(_compared, *consts), *arguments]
     values = dict(zip([*jaxprs[0].constvars, *jaxprs[0].invars], inputs, strict=True))
 
-    hints = {e.outvars[0]: e.invars[0] for e in jaxprs[0].eqns if _is_hint(e)}
-
     def read(*atoms: Any) -> _Value:
         if not isinstance(atoms[0], Literal):
-            return read(hints[atoms[0]], *atoms[1:]) if atoms[0] in hints else values[atoms[0]]
+            return values[atoms[0]]
         bare, padded, whole = (x.val if isinstance(x, Literal) else np.nan for x in atoms)
         # Stochastic rounding hashes a leaf's shape, in unsigned integers.
         is_hash = np.asarray(bare).dtype == np.uint32
@@ -201,14 +199,6 @@ def _apply(equations: Sequence[Equation], inputs: list[_Value]) -> list[_Value]:
         inputs = [inputs[0], inputs[1 + int(inputs[0].bare)]]
     is_affected = any(x.is_affected for x in inputs)
     return [_compared(*pair, is_affected) for pair in zip(bare, padded, strict=True)]
-
-
-def _is_hint(equation: Equation) -> bool:
-    """Whether it only steers XLA's CPU code, which this library does for large leaves alone."""
-    if equation.primitive.name != "jk_choice":
-        return False
-    plain = _traced(equation.params["tuned"].traced, equation).jaxpr
-    return not plain.eqns and plain.outvars == plain.invars[:1]
 
 
 def _traced(function: Callable[..., PyTree], equation: Equation) -> Program:

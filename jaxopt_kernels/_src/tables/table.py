@@ -10,7 +10,7 @@ from jax import lax
 from jaxopt_kernels._src.base.pytrees import pytree, static
 from jaxopt_kernels._src.engine.leaves import SteppedLeaf, StoredLeaf
 from jaxopt_kernels._src.rows import operations as rows
-from jaxopt_kernels._src.rows.terms import Terms
+from jaxopt_kernels._src.rows.terms import RowTerms
 from jaxopt_kernels._src.storage import widening
 from jaxopt_kernels._src.storage.formats import Format, Plain
 
@@ -67,7 +67,7 @@ class Block(Table):
         return super().has_gradient if self.sources is None else self.sources >= 0
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> RowTerms:
         return dataclasses.replace(super().terms, sources=self.sources)
 
     @property
@@ -95,8 +95,8 @@ def put_back(table: Table, block: Block, backend: str, *, apply: bool) -> Table:
     return dataclasses.replace(table, weight=weight, slots=slots, row_steps=row_steps)
 
 
-def _sources(terms: Terms, merged_ids: jax.Array, backend: str) -> jax.Array:
+def _sources(terms: RowTerms, merged_ids: jax.Array, backend: str) -> jax.Array:
     if not terms.count:
         return jnp.full_like(merged_ids, -1)
-    ones = Terms(terms.ids, jnp.ones(terms.count, jnp.float32), terms.num_rows)
+    ones = RowTerms(terms.ids, jnp.ones(terms.count, jnp.float32), terms.num_rows)
     return jnp.where(rows.merge(ones, backend)[1] > 0, lax.iota(jnp.int32, len(merged_ids)), -1)
