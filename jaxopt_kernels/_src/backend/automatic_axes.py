@@ -68,9 +68,7 @@ class OnAutomaticAxes:
     def _call(self, whole: Flat, arrays: Sequence[jax.Array], platform: str) -> list[jax.Array]:
         kernel = library.calling(library.BUILDS[platform], self.kernel)
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-        by_leaf, summary = jax.eval_shape(
-            lambda *xs: shards.call(kernel, self.rebuild(xs), None), *shapes
-        )
+        by_leaf, summary = jax.eval_shape(lambda *xs: kernel(*self.rebuild(xs), None), *shapes)
         results = jax.tree.leaves((by_leaf, summary))
         returned: Owners = [
             i if x.ndim else None for i, leaf in enumerate(by_leaf) for x in jax.tree.leaves(leaf)
@@ -85,7 +83,7 @@ class OnAutomaticAxes:
             splits = list(map(axes_by_dimension, shardings))
 
             def on_shard(_: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-                return tuple(jax.tree.leaves(shards.call(kernel, self.rebuild(arrays), splits)))
+                return tuple(jax.tree.leaves(kernel(*self.rebuild(arrays), splits)))
 
             return (
                 mesh,

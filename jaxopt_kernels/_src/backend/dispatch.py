@@ -128,15 +128,20 @@ def call_by_leaf(
         chooser.partitioned = OnAutomaticAxes(
             placement.mesh, kernel, operands.rebuild, owned, len(leaves)
         )
-    return choose(chooser, lambda *args: shards.call(kernel, args, None), xla, operands)
+    return choose(chooser, lambda *args: kernel(*args, None), xla, operands)
 
 
 @dataclasses.dataclass(eq=False)
-class OnXla(Chooser):
-    """For an operation that has no kernel, unless it is transposed."""
-
+class _ByBackend(Chooser):
     backend: str
     subject: str
+
+    def fall_back(self, reason: str) -> None:
+        fall_back(self.backend, self.subject, reason)
+
+
+class OnXla(_ByBackend):
+    """For an operation that has no kernel, unless it is transposed."""
 
     def lower(self, context: Context, values: Lowered, tuned: Tuned) -> None:
         self.fall_back("it has no kernel.")
@@ -144,14 +149,9 @@ class OnXla(Chooser):
     def run(self, arrays: Sequence[jax.Array], tuned: Tuned) -> None:
         self.fall_back("it has no kernel.")
 
-    def fall_back(self, reason: str) -> None:
-        fall_back(self.backend, self.subject, reason)
-
 
 @dataclasses.dataclass(eq=False)
-class _ByPlatform(Chooser):
-    backend: str
-    subject: str
+class _ByPlatform(_ByBackend):
     placement: Placement
     partitioned: OnAutomaticAxes | None = None
 
@@ -210,9 +210,6 @@ class _ByPlatform(Chooser):
             yield
         except library.MissingKernel:
             self.fall_back(f"there is no kernel for {platform}.")
-
-    def fall_back(self, reason: str) -> None:
-        fall_back(self.backend, self.subject, reason)
 
     def result_type(self, aval: Any) -> Any:
         if self.placement.layout is not Layout.AUTOMATIC:

@@ -13,17 +13,12 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxopt_kernels._src.backend.choice import Operands
 from jaxopt_kernels._src.base.sharding import axes_by_dimension, shard_count
-from jaxopt_kernels._src.base.types import PyTree, Split
+from jaxopt_kernels._src.base.types import PyTree
 
 ByLeaf: TypeAlias = tuple[list[PyTree], PyTree]
-Kernel: TypeAlias = Callable[[PyTree, list[PyTree], list[Split] | None], ByLeaf]
+Kernel: TypeAlias = Callable[..., ByLeaf]
 # For each array, the index of the leaf whose axes it has, or None if it is replicated.
 Owners: TypeAlias = list[int | None]
-
-
-def call(kernel: Kernel, args: PyTree, splits: list[Split] | None) -> ByLeaf:
-    shared, leaves = args
-    return kernel(shared, leaves, splits)
 
 
 def owners(shared: PyTree, leaves: list[PyTree]) -> Owners:
@@ -42,7 +37,7 @@ def on_explicit_axes(
     shardings = leaf_shardings(mesh, len(leaves), owned, given)
     splits = list(map(axes_by_dimension, shardings))
     return jax.shard_map(
-        lambda *arrays: call(kernel, operands.rebuild(arrays), splits),
+        lambda *arrays: kernel(*operands.rebuild(arrays), splits),
         mesh=mesh,
         in_specs=tuple(x.spec for x in array_shardings(mesh, owned, shardings, operands.arrays)),
         out_specs=([x.spec for x in shardings], jax.P()),

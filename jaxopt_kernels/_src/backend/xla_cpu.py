@@ -47,7 +47,7 @@ def _on_cpu(same: Callable[..., jax.Array], x: jax.Array, *others: jax.Array) ->
     """x or, in a program for a CPU, another way of writing it."""
     if not isinstance(x, jax.core.Tracer):
         return x
-    x = marked_varying(x, tuple(set(varying_axes(others)) - set(varying_axes(x))))
+    x = marked_varying(x, varying_axes(others))
     return lax.platform_dependent(x, *others, cpu=same, default=lambda x, *_: x)
 
 

@@ -1,6 +1,6 @@
 """Arrays that are split over the mapped axis that `axis_name` names."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -63,9 +63,14 @@ def varying_axes(*trees: PyTree) -> Axes:
     return tuple(axis for axis in manual if axis in varying)
 
 
-def marked_varying(tree: PyTree, axes: Axes) -> PyTree:
-    """Arrays that JAX takes for replicated, declared to differ over these axes."""
-    return lax.pcast(tree, axes, to="varying") if axes else tree
+def marked_varying(tree: PyTree, axes: Collection[Hashable]) -> PyTree:
+    """The arrays, declared to differ over these axes wherever JAX takes them for replicated."""
+
+    def marked(x: jax.Array) -> jax.Array:
+        missing = tuple(dict.fromkeys(a for a in axes if a not in varying_axes(x)))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(marked, tree) if axes else tree
 
 
 def any_shard(flag: jax.Array, axis_name: AxisName) -> jax.Array:

@@ -82,7 +82,7 @@ def run(
     else:
         stepped, ratios = run_phase(_Phase.WHOLE, leaves)
     needed = list(map(marked_varying, ratios.needed, ratios_vary))
-    logged = marked_varying(ratios.logged, tuple(dict.fromkeys(sum(ratios_vary, ()))))
+    logged = marked_varying(ratios.logged, sum(ratios_vary, ()))
     return list(map(marked_varying, stepped, varying)), Ratios(logged, needed)
 
 

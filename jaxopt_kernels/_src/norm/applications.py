@@ -5,12 +5,14 @@ each running variance is followed through the traced program, and what is added 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
-Program: TypeAlias = Any  # A jaxpr, closed or not.
+from jaxopt_kernels._src.base import programs
+from jaxopt_kernels._src.base.programs import Program
+
 # For each running variance that a value is made from, the number of batches blended into it.
 Counts = dict[int, int]
 # Past one of these, a variance serves to normalize.
@@ -40,7 +42,7 @@ def layers_applied_once(
 
 
 def _follow(program: Program, inputs: Sequence[Counts]) -> list[Counts]:
-    jaxpr: Program = getattr(program, "jaxpr", program)
+    jaxpr = programs.jaxpr_of(program)
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Counts]:
@@ -68,8 +70,8 @@ def _results(equation: JaxprEqn, operands: list[Counts]) -> list[Counts]:
         return _follow(body, inputs[: params["body_nconsts"]] + _follow(body, inputs))
     if name == "scan":
         return _scanned(equation, operands)
-    if name in ("jit", "remat2", "shard_map", "closed_call", "custom_jvp_call", "custom_vjp_call"):
-        return _follow(params.get("jaxpr", params.get("call_jaxpr")), operands)
+    if name in (*programs.CALLS, *programs.CUSTOM_DERIVATIVES, "shard_map"):
+        return _follow(programs.called_by(equation), operands)
     if name in ("device_put", "optimization_barrier"):
         return operands
     if name in _ROOTS or equation.primitive.multiple_results:
@@ -82,14 +84,8 @@ def _scanned(equation: JaxprEqn, operands: list[Counts]) -> list[Counts]:
     results = _follow(body, operands)
     if equation.params["length"] < 2:
         return results
-
-    def unstacked(atoms: Sequence[Any], avals: Sequence[Any]) -> int:
-        return sum(x.aval.ndim == aval.ndim for x, aval in zip(atoms, avals, strict=True))
-
-    # The inputs are constants, carries and stacked arrays; the outputs, the last two.
-    carries = unstacked(equation.outvars, body.out_avals)
-    stop = unstacked(equation.invars, body.in_avals)
-    return _follow(body, operands[: stop - carries] + results[:carries] + operands[stop:])
+    start, stop = programs.carry_span(equation)
+    return _follow(body, operands[:start] + results[: stop - start] + operands[stop:])
 
 
 def _most(values: Sequence[Counts]) -> Counts:

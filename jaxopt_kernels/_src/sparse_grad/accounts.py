@@ -7,20 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
+from jaxopt_kernels._src.base.collectives import marked_varying
+from jaxopt_kernels._src.base.programs import Equation
+from jaxopt_kernels._src.base.pytrees import pytree, static
 from jaxopt_kernels._src.rows.terms import RowTerms, flattened, joined
 from jaxopt_kernels._src.sparse_grad import blame, lookups, pooling
 
-Equation: TypeAlias = Any  # Of a jaxpr.
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Sum:
     """Some rows, plus what the named loop carries held when their iteration began."""
 
     rows: tuple[RowTerms, ...] = ()
-    carries: tuple[object, ...] = dataclasses.field(default=(), metadata={"static": True})
+    carries: tuple[object, ...] = static(default=())
 
     def gathered(self, like: Any) -> RowTerms:
         """The rows as one, for a table with the shape and dtype of `like`."""
@@ -38,13 +37,12 @@ class Dense:
     line: str | None = None
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Stack:
     """Tables on some leading axes, of which only the total is known."""
 
     total: Sum
-    depth: int = dataclasses.field(metadata={"static": True})
+    depth: int = static()
     as_one_table: Dense  # What it is if those axes turn out to be a table's own.
 
 
@@ -124,7 +122,6 @@ def _exchanged(equation: Equation, account: Account) -> Account:
     axes = equation.params["axes"]
 
     def from_all_shards(x: jax.Array) -> jax.Array:
-        same = tuple(a for a in axes if a not in varying_axes(x))
-        return lax.all_gather(marked_varying(x[None], same), axes, tiled=True, to="invarying")
+        return lax.all_gather(marked_varying(x[None], axes), axes, tiled=True, to="invarying")
 
     return Sum(tuple(flattened(jax.tree.map(from_all_shards, part)) for part in account.rows))

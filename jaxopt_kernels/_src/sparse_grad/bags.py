@@ -177,7 +177,7 @@ def _pool_split(
     shard, owners = lax.axis_index(axes), split_axes(axes, bags)
 
     def from_owners(x: jax.Array) -> jax.Array:
-        x = marked_varying(x, tuple(a for a in owners if a not in varying_axes(x)))
+        x = marked_varying(x, owners)
         return lax.all_gather(x, owners)
 
     if owners:

@@ -18,14 +18,14 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
+from jaxopt_kernels._src.base import programs
+from jaxopt_kernels._src.base.programs import Equation, Program
 from jaxopt_kernels._src.rows.terms import flattened, padded
 from jaxopt_kernels._src.sparse_grad import accounts as books
 from jaxopt_kernels._src.sparse_grad import blame
-from jaxopt_kernels._src.sparse_grad.accounts import Account, Dense, Equation, Stack, Sum
+from jaxopt_kernels._src.sparse_grad.accounts import Account, Dense, Stack, Sum
 
-Program: TypeAlias = Any  # A jaxpr, closed or not.
 Outputs: TypeAlias = tuple[list[Any], list[Account]]
-CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr")
 # JAX finds what it has compiled by the identity of a jaxpr, so each program is interpreted once.
 _TRACED: weakref.WeakKeyDictionary[Program, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
@@ -37,12 +37,6 @@ def in_context(equation: Equation) -> Iterator[None]:
     names = source_info_util.current_name_stack() + info.name_stack
     with source_info_util.user_context(info.traceback, name_stack=names), equation.ctx.manager:
         yield
-
-
-def bind(equation: Equation, args: Sequence[Any]) -> list[Any]:
-    primitive = equation.primitive
-    results = primitive.bind(*args, **primitive.get_bind_params(equation.params))
-    return list(results) if primitive.multiple_results else [results]
 
 
 def run_once(interpreter: Any, program: Program, *args: Any) -> Any:
@@ -58,18 +52,6 @@ def run_once(interpreter: Any, program: Program, *args: Any) -> Any:
     return results.unflatten(jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves))
 
 
-def carry_span(scan: Equation) -> tuple[int, int]:
-    """Where the carries start and stop among a scan's inputs."""
-    body = scan.params["jaxpr"]
-
-    def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(x.aval.shape == aval.shape for x, aval in zip(outer, inner, strict=True))
-
-    # The inputs are constants, carries and stacked arrays; the outputs, the last two.
-    stop = count_unstacked(scan.invars, body.in_avals)
-    return stop - count_unstacked(scan.outvars, body.out_avals), stop
-
-
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
     table_shapes: frozenset[tuple[int, ...]]
@@ -77,9 +59,8 @@ class Interpreter:
     wraps: bool = True
 
     def run(self, program: Program, args: Sequence[Any], accounts: Sequence[Account]) -> Outputs:
-        jaxpr: Program = getattr(program, "jaxpr", program)
-        consts = getattr(program, "consts", ())
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+        jaxpr = programs.jaxpr_of(program)
+        values = programs.inputs(program, args)
         ledger = dict(zip(jaxpr.invars, accounts, strict=True))
 
         def read(atoms: Sequence[Any]) -> Outputs:
@@ -111,7 +92,7 @@ class Interpreter:
     def _equation(self, equation: Equation, args: list[Any], accounts: list[Account]) -> Outputs:
         name = equation.primitive.name
         # A call that only reads a table is opened too, so that each look-up can be seen.
-        if name in CALLS and (
+        if name in programs.CALLS and (
             self._gives_table(equation)
             or not self.wraps
             or any(map(self._is_table, equation.invars))
@@ -129,7 +110,7 @@ class Interpreter:
         return jax.jit(functools.partial(interpret, equation))(args, accounts)
 
     def _primitive(self, equation: Equation, args: list[Any], accounts: list[Account]) -> Outputs:
-        results = bind(equation, args)
+        results = programs.bind(equation, args)
         selects = not self.wraps and equation.primitive.name == "select_n"
         if selects and jnp.issubdtype(results[0].dtype, jnp.signedinteger):
             results = [jnp.where(args[1] == -1, -1, results[0]).astype(results[0].dtype)]
@@ -138,14 +119,14 @@ class Interpreter:
         return results, [account] * len(results)
 
     def _call(self, equation: Equation, args: list[Any], accounts: list[Account]) -> Outputs:
-        program = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+        program = programs.called_by(equation)
         if equation.params.get("differentiated") and equation.params["prevent_cse"]:
             # What checkpoint lowers to: without it XLA would reuse the forward pass's values.
             held = {i: args[i] for i, x in enumerate(equation.invars) if not self._is_table(x)}
             held = lax.optimization_barrier(held)
             args = [held.get(i, arg) for i, arg in enumerate(args)]
         results, entries = run_once(self, program, args, accounts)
-        hidden = blame.defined_by_library(getattr(program, "jaxpr", program))
+        hidden = blame.defined_by_library(programs.jaxpr_of(program))
         line = blame.user_line(equation)
 
         def located(entry: Dense) -> Dense:
@@ -162,7 +143,7 @@ class Interpreter:
         return results, list(map(relocated, entries))
 
     def _cond(self, equation: Equation, args: list[Any], accounts: list[Account]) -> Outputs:
-        programs, avals = equation.params["branches"], [x.aval for x in equation.outvars]
+        branches, avals = equation.params["branches"], [x.aval for x in equation.outvars]
 
         def branch(program: Program) -> Outputs:
             results, entries = run_once(self, program, args[1:], accounts[1:])
@@ -170,18 +151,18 @@ class Interpreter:
             return results, [entry if self._is_table(x) else Dense() for entry, x in pairs]
 
         # Every branch must return as many rows as the one with the most.
-        previews = [jax.eval_shape(lambda p=program: branch(p)[1]) for program in programs]
+        previews = [jax.eval_shape(lambda p=program: branch(p)[1]) for program in branches]
         plans = [_plan(equation, entries) for entries in zip(*previews, strict=True)]
 
         def equalised(program: Program) -> Outputs:
             results, entries = branch(program)
             return results, list(map(_following, plans, entries, avals))
 
-        return lax.switch(args[0], [functools.partial(equalised, p) for p in programs])
+        return lax.switch(args[0], [functools.partial(equalised, p) for p in branches])
 
     def _scan(self, equation: Equation, args: list[Any], accounts: list[Account]) -> Outputs:
         body, dense = equation.params["jaxpr"], books.dense(equation)
-        start, stop = carry_span(equation)
+        start, stop = programs.carry_span(equation)
         carry_count = stop - start
         markers = [object() for _ in range(carry_count)]
         opening = [

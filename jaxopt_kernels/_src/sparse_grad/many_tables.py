@@ -19,10 +19,10 @@ from jax.extend.core import Literal
 
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.placement import placement_of
+from jaxopt_kernels._src.base.programs import Equation, bind
 from jaxopt_kernels._src.rows import kernels
 from jaxopt_kernels._src.rows.terms import Columns, RowTerms
-from jaxopt_kernels._src.sparse_grad.accounts import Equation
-from jaxopt_kernels._src.sparse_grad.interpreter import bind, in_context
+from jaxopt_kernels._src.sparse_grad.interpreter import in_context
 
 _FEWEST = 4  # With fewer, XLA gains more by fusing each look-up with its use.
 _SUBJECT = "the look-ups"

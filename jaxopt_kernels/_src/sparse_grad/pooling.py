@@ -46,10 +46,7 @@ class _Layout(NamedTuple):
 def pool(table: jax.Array, bags: Bags, num_segments: int | None, backend: str) -> jax.Array:
     """Each bag's sum, in float32 or wider."""
     axes = varying_axes(table, bags)
-    table, bags = jax.tree.map(
-        lambda x: marked_varying(x, tuple(a for a in axes if a not in varying_axes(x))),
-        (table, bags),
-    )
+    table, bags = marked_varying((table, bags), axes)
     kind, ids = jax.typeof(table), jax.typeof(bags.ids)
     shape, spec = ids.shape[:-1], tuple(ids.sharding.spec)[:-1]
     if bags.segments is not None:

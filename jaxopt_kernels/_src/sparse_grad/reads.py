@@ -15,20 +15,13 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.sharding import AbstractMesh, NamedSharding
 
+from jaxopt_kernels._src.base import programs
 from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
+from jaxopt_kernels._src.base.programs import CALLS, CUSTOM_DERIVATIVES, Equation, Program, bind
 from jaxopt_kernels._src.base.sharding import replicated
 from jaxopt_kernels._src.sparse_grad import blame, lookups, pooling
-from jaxopt_kernels._src.sparse_grad.accounts import Equation
-from jaxopt_kernels._src.sparse_grad.interpreter import (
-    CALLS,
-    Program,
-    bind,
-    carry_span,
-    in_context,
-    run_once,
-)
+from jaxopt_kernels._src.sparse_grad.interpreter import in_context, run_once
 
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 # Each result has the values of the operand in its place.
 _IDENTITIES = (
     *("copy", "device_put", "name", "optimization_barrier", "pvary", "reshard"),
@@ -102,10 +95,8 @@ class Reader:
     mesh: AbstractMesh  # That of the tables.
 
     def run(self, program: Program, args: Sequence[Any], consts: Sequence[Any] = ()) -> Outputs:
-        jaxpr: Program = getattr(program, "jaxpr", program)
-        consts = consts or getattr(program, "consts", ())
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-        reads = Reads()
+        jaxpr, reads = programs.jaxpr_of(program), Reads()
+        values = programs.inputs(program, args, consts)
 
         def read(atoms: Sequence[Any]) -> list[Any]:
             return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
@@ -135,7 +126,7 @@ class Reader:
 
     def _equation(self, equation: Equation, args: list[Any]) -> Outputs:
         name = equation.primitive.name
-        if name in (*CALLS, *_CUSTOM_DERIVATIVES):
+        if name in (*CALLS, *CUSTOM_DERIVATIVES):
             return self._call(equation, args)
         # lax.platform_dependent is a cond whose other branches must not be lowered.
         if name in ("cond", "scan") and "branches_platforms" not in equation.params:
@@ -147,11 +138,11 @@ class Reader:
         return _primitive(equation, args)
 
     def _call(self, equation: Equation, args: list[Any]) -> Outputs:
-        program = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+        program = programs.called_by(equation)
         results, reads = run_once(self, program, args)
-        if equation.primitive.name in _CUSTOM_DERIVATIVES and merged(args).holds:
+        if equation.primitive.name in CUSTOM_DERIVATIVES and merged(args).holds:
             reads.custom = True
-        hidden = blame.defined_by_library(getattr(program, "jaxpr", program))
+        hidden = blame.defined_by_library(programs.jaxpr_of(program))
         reads.unknown_ids = tuple(
             dataclasses.replace(x, line=blame.user_line(equation) or x.line)
             if hidden or not x.line
@@ -177,7 +168,7 @@ class Reader:
         return [merged([index, *x]) for x in zip(*(x for x, _ in outputs), strict=True)], reads
 
     def _scan(self, equation: Equation, args: list[Any]) -> Outputs:
-        start, stop = carry_span(equation)
+        start, stop = programs.carry_span(equation)
         carry, count = args[start:stop], stop - start
         stacked = [Unknown(x.sources) if isinstance(x, Unknown) else x for x in args[stop:]]
         options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
@@ -237,7 +228,7 @@ def _one_branch(index: jax.Array, branches: Sequence[Any]) -> Outputs:
         for table, size in sizes.items():
             ids = reads.joined_ids(table)
             ids = jnp.pad(ids, (0, size - len(ids)), constant_values=-1)
-            padded[table] = [marked_varying(ids, tuple(axes[table] - set(varying_axes(ids))))]
+            padded[table] = [marked_varying(ids, axes[table])]
         return _unknown_where(models, results), dataclasses.replace(shared, ids=padded)
 
     return lax.switch(index, [functools.partial(equalised, branch) for branch in branches])

@@ -68,10 +68,10 @@ class CatchingUp(Stepper):
         self.require_state(state, CatchUpState)
         optimizer, tree = self.optimizer, ParamTree(params)
         tables = states.tables_of(optimizer, tree, self.mask)
-        row_steps, history = states.read(optimizer, state, tree, tables)
+        history = states.read(optimizer, state, tree, tables)
         _refuse_partial(tree, grads, tables)
-        result, inner, row_steps, history = driver.step(
-            optimizer, grads, state.inner_state, params, call, row_steps, history
+        result, inner, history = driver.step(
+            optimizer, grads, state.inner_state, params, call, history
         )
         updates = jax.tree.leaves(result, is_sparse)
         for i in tables:
@@ -82,7 +82,7 @@ class CatchingUp(Stepper):
         if are_known(grads, state, params):
             pairs = zip(tree.paths, tree.grads(grads), strict=True)
             refuse_stale(state, params, {at: g.ids if is_sparse(g) else None for at, g in pairs})
-        return result, states.written(tree, inner, row_steps, history)
+        return result, states.written(tree, inner, history)
 
     def catch_up(
         self, state: State, params: Params, rows: PyTree, outer: Precision | None = None
@@ -91,34 +91,29 @@ class CatchingUp(Stepper):
         if own.row_steps is None:  # The optimizer leaves idle rows alone.
             listed_ids(ParamTree(params, allow_frozen=True), params, rows, own.row_steps)
             return params, state
-
         tree, inner = ParamTree(own_part(own.row_steps, params)), own.inner_state
+        marks = tree.flatten("state.row_steps", own.row_steps, "")
+        tables = [i for i, x in enumerate(marks) if x is not None]
+        listed = listed_ids(tree, params, rows, own.row_steps)
+        if (history := states.read(self.optimizer, own, tree, tables)) is None:
+            return params, state
+        if are_known(own, tree.params):
+            refuse_stale(own, tree.params, {})
+
         precision = self.optimizer.options.precision
         if around is not None:  # The masters of `mixed_precision` serve as the optimizer's.
             precision = self._precision_inside(around, outer)
             masters = None if around.master is None else own_part(own.row_steps, around.master)
             inner = inner._replace(master=masters)
-        marks = tree.flatten("state.row_steps", own.row_steps, "")
-        tables = [i for i, x in enumerate(marks) if x is not None]
-        listed = listed_ids(tree, params, rows, own.row_steps)
-        row_steps, history = states.read(self.optimizer, own, tree, tables)
-        moved, inner, row_steps, history = driver.catch_up(
-            self.optimizer, precision, listed, inner, tree, row_steps, history
+        moved, inner, history = driver.catch_up(
+            self.optimizer, precision, listed, inner, tree, history
         )
-        if history is None:
-            return params, state
-        if are_known(own, tree.params):
-            refuse_stale(own, tree.params, {})
-
+        new = states.written(tree, inner, history)
         if around is None:
-            state = _replaced(state, own, states.written(tree, inner, row_steps, history))
-        else:
-            new = states.written(
-                tree, inner._replace(master=own.inner_state.master), row_steps, history
-            )
-            new = _replaced(around, own, new)._replace(master=overlaid(around.master, inner.master))
-            state = _replaced(state, around, new)
-        return overlaid(params, moved), state
+            return overlaid(params, moved), _replaced(state, own, new)
+        new = new._replace(inner_state=inner._replace(master=own.inner_state.master))
+        new = _replaced(around, own, new)._replace(master=overlaid(around.master, inner.master))
+        return overlaid(params, moved), _replaced(state, around, new)
 
     def _precision_inside(self, around: State, outer: Precision | None) -> Precision:
         """Where a chain hides the wrapper's options, they are taken for the defaults."""

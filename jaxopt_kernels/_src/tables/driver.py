@@ -32,8 +32,6 @@ from jaxopt_kernels._src.tables.history import History
 from jaxopt_kernels._src.tables.listed_rows import Worked
 from jaxopt_kernels._src.tables.table import Table
 
-# Each table that catches up, by its index in the tree, with the step that each row stands at.
-RowSteps: TypeAlias = dict[int, jax.Array]
 OnGroup: TypeAlias = Callable[[Group, list[Table], History | None, str], Worked]
 
 
@@ -43,18 +41,18 @@ def step(
     state: State,
     params: Params,
     call: Call,
-    row_steps: RowSteps,
     history: History | None,
-) -> tuple[Params, State, RowSteps, History | None]:
+) -> tuple[Params, State, History | None]:
     work, tables = optimizer.begin(grads, state, params, call, _unmerged_terms), {}
+    row_steps = history.row_steps if history else {}
     for i, leaf in work.leaves.items():
         if leaf.grad_ids is not None or i in row_steps:
             lr_scales.require_number(leaf.path, leaf.lr_scale)
             source = call.source_of(leaf.path, work.tree.leaves[i])
             tables[i] = Table(**vars(leaf), row_steps=row_steps.get(i), source=source)
     work.step_whole({i: leaf for i, leaf in work.leaves.items() if i not in tables})
-    row_steps, history = _work_on(listed_rows.step, work, tables, row_steps, history)
-    return *optimizer.finish(work, grads, state), row_steps, history
+    history = _work_on(listed_rows.step, work, tables, history)
+    return *optimizer.finish(work, grads, state), history
 
 
 def catch_up(
@@ -63,9 +61,8 @@ def catch_up(
     listed: dict[int, jax.Array | None],
     state: State,
     tree: ParamTree,
-    row_steps: RowSteps,
-    history: History | None,
-) -> tuple[Params, State, RowSteps, History | None]:
+    history: History,
+) -> tuple[Params, State, History]:
     """Catches up the listed rows of some tables, or every row if all their ids are None."""
     no_terms = {i: jnp.zeros((0, *tree.leaves[i].shape[1:]), tree.leaves[i].dtype) for i in listed}
     grads = Gradients(
@@ -78,10 +75,11 @@ def catch_up(
     )
     work = optimizer.work_on(tree, state, grads, options, skip=None, apply=True)
     tables = {
-        i: Table(**vars(x), row_steps=row_steps[i], source=None) for i, x in work.leaves.items()
+        i: Table(**vars(x), row_steps=history.row_steps[i], source=None)
+        for i, x in work.leaves.items()
     }
-    row_steps, history = _work_on(listed_rows.catch_up, work, tables, row_steps, history)
-    return *states.written(work, state), row_steps, history
+    history = _work_on(listed_rows.catch_up, work, tables, history) or history
+    return *states.written(work, state), history
 
 
 def _unmerged_terms(grad: RowSparse, options: Options) -> RowTerms:
@@ -99,33 +97,30 @@ def _work_on(
     on_group: OnGroup,
     work: Work,
     tables: dict[int, Table],
-    row_steps: RowSteps,
     history: History | None,
-) -> tuple[RowSteps, History | None]:
+) -> History | None:
     # Only a compiled program reaches the shards.
     reaches_shards = work.placement.layout is Layout.EXPLICIT and work.step.apply
     reaches_shards &= any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(work.leaves))
     alike: dict[tuple[bool, Axes | None], dict[int, Table]] = {}
     for i, table in tables.items():
         axes = _row_axes(table) if reaches_shards else None
-        alike.setdefault((i in row_steps, axes), {})[i] = table
+        alike.setdefault((table.row_steps is not None, axes), {})[i] = table
 
-    places, new_steps, new = {i: k for k, i in enumerate(row_steps)}, dict(row_steps), history
+    new = history
     for (catches_up, axes), some in alike.items():
         run = on_group if axes is None else functools.partial(_on_shards, on_group, axes)
         placement = (
             work.placement if axes is None else work.placement._replace(layout=Layout.MANUAL)
         )
         for group in work.groups(some, placement):
-            own = [places[i] for i in group.indices if catches_up]
-            part = history.of(own, group.step.t.dtype) if history and own else None
+            part = history.of(group.indices, group.step.t.dtype) if history and catches_up else None
             stepped, ratios, part = run(group, [some[i] for i in group.indices], part, work.backend)
             work.record(group, stepped, ratios)
             if new and part:
-                new = new.updated(own, part)
                 pairs = zip(group.indices, stepped, strict=True)
-                new_steps |= {i: x.row_steps for i, x in pairs if x.row_steps is not None}
-    return new_steps, new
+                new = new.updated(part, {i: x.row_steps for i, x in pairs})
+    return new
 
 
 def _row_axes(table: Table) -> Axes | None:

@@ -13,6 +13,7 @@ from jaxopt_kernels._src.backend.placement import placement_of
 from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.engine.leaves import Step
+from jaxopt_kernels._src.sparse_grad import ordering
 from jaxopt_kernels._src.storage.formats import Plain, unless_skipped
 from jaxopt_kernels._src.tables.history import History, idling_at, measured
 from jaxopt_kernels._src.tables.idle_rows import ON_XLA
@@ -44,14 +45,12 @@ def with_first_products(step: Step, tables: Sequence[Table], history: History) -
         )
     unsummed = (set(varying_axes(x)) - set(step.sum_axes(x)) for x in tables)
     axes = set(varying_axes(history, step.rule, step.t)).union(*unsummed)
-
-    def alike(x: jax.Array) -> jax.Array:
-        return marked_varying(x, tuple(axes - set(varying_axes(x))))
-
-    products = lax.cond(is_first, lambda: alike(first()), lambda: alike(old))
+    products = lax.cond(
+        is_first, lambda: marked_varying(first(), axes), lambda: marked_varying(old, axes)
+    )
     # XLA would copy the tables unless the step, which overwrites them, must wait for this.
-    never = (products[0, 0, 0] > 1) & (products[0, 0, 0] < 0)
-    return history._replace(passages=jnp.where(never, 0, history.passages), products=products)
+    passages = jnp.where(ordering.never(products[0, 0, 0]), 0, history.passages)
+    return history._replace(passages=passages, products=products)
 
 
 def _at_once(step: Step, tables: Sequence[Table], steps: jax.Array) -> jax.Array:

@@ -9,7 +9,8 @@ products of the others move as any idle row does.
 
 import dataclasses
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,24 +29,34 @@ from jaxopt_kernels._src.tables.table import Table
 
 
 class History(NamedTuple):
-    """What the rows of some tables have missed. Axis 0 of each array is the table."""
+    """What the rows of some tables have missed."""
 
     steps: jax.Array  # A scalar.
-    passages: jax.Array  # [:, :, s % horizon] is the passage from step s to now.
-    products: jax.Array | None  # None without a trust ratio.
+    passages: jax.Array  # [table, :, s % horizon] is the passage from step s to now.
+    products: jax.Array | None  # By table. None without a trust ratio.
+    # By each table's index in the tree, the step that its rows stand at. While a group of tables
+    # is worked on, each `Table` holds its own.
+    row_steps: dict[int, jax.Array]
 
     def of(self, tables: list[int], dtype: np.dtype) -> "History":
         def chosen(x: jax.Array) -> jax.Array:
-            return (x if len(tables) == len(x) else x[np.array(tables)]).astype(dtype)
+            return (x if len(tables) == len(x) else x[self._places(tables)]).astype(dtype)
 
-        return History(self.steps, *jax.tree.map(chosen, self[1:]))
+        passages, products = jax.tree.map(chosen, (self.passages, self.products))
+        return self._replace(passages=passages, products=products, row_steps={})
 
-    def updated(self, tables: list[int], new: "History") -> "History":
+    def updated(self, new: "History", row_steps: dict[int, Any]) -> "History":
         def replaced(x: jax.Array, part: jax.Array) -> jax.Array:
             part = part.astype(x.dtype)
-            return part if len(tables) == len(x) else x.at[np.array(tables)].set(part)
+            return part if len(part) == len(x) else x.at[self._places(row_steps)].set(part)
 
-        return History(new.steps, *jax.tree.map(replaced, self[1:], new[1:]))
+        passages, products = jax.tree.map(replaced, self[1:3], new[1:3])
+        return new._replace(
+            passages=passages, products=products, row_steps=self.row_steps | row_steps
+        )
+
+    def _places(self, tables: Iterable[int]) -> np.ndarray:
+        return np.searchsorted(sorted(self.row_steps), list(tables))
 
 
 def horizon(rows: list[int], passage_size: int) -> int:
@@ -108,7 +119,7 @@ def step_rows(
         moved = idle * kept[:, None] * kept[:, :, None] + gained + gained.mT
         tables, listed = measured(arithmetic, step, tables, steps, now)
         products = moved + listed
-    new = History(steps=steps, passages=passages, products=products)
+    new = history._replace(steps=steps, passages=passages, products=products)
     return tables, ratios, jax.tree.map(lambda *x: unless_skipped(step.skip, *x), new, history)
 
 

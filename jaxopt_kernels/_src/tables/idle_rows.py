@@ -117,7 +117,7 @@ def _in_kernel(
         a for own, axes in zip(varying, sum_axes, strict=True) for a in own if a not in axes
     ]
     products = natively.summed(products, sum_axes, varying)
-    return caught_up, marked_varying(products, tuple(dict.fromkeys(unsummed)))
+    return caught_up, marked_varying(products, unsummed)
 
 
 class Arithmetic(NamedTuple):

@@ -111,7 +111,7 @@ class LazyRows(Wrapper):
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_params(grads, params)
         if isinstance(self.own, Optimizer):
-            result, state, *_ = driver.step(self.own, grads, state, params, call, {}, None)
+            result, state, _ = driver.step(self.own, grads, state, params, call, None)
             for update in jax.tree.leaves(result, is_sparse):
                 mark(update, Mark.PARTIAL)
             return result, state

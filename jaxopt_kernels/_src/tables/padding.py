@@ -9,7 +9,7 @@ never reach an update. So a dependence shows even where a threshold or a zero ra
 import concurrent.futures
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +19,15 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.tree_util import keystr
 
+from jaxopt_kernels._src.base import programs
+from jaxopt_kernels._src.base.programs import Equation, Program
 from jaxopt_kernels._src.base.types import Axes, Params, PyTree
 from jaxopt_kernels._src.step.trees import ParamTree
 from jaxopt_kernels._src.tables.state_layout import BY_LENGTH
 
-Program: TypeAlias = Any  # A jaxpr, closed or not.
-Equation: TypeAlias = Any
-
 _ROWS, _PADDED_ROWS = 3, 11
 _MAGNITUDE = 1e-4  # Small, so that weak noise in the zero rows shows in a sum.
 _LATER = 10_000  # The second step comes this much later, past any warm-up.
-_CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
 
 
 class _DependsOnLength(Exception):
@@ -154,16 +152,15 @@ def _resized(x: Any, like: Any) -> Any:
     return lax.pad(x, np.zeros((), x.dtype), widths)
 
 
-def _run(programs: Sequence[Program], arguments: Sequence[_Value]) -> list[_Value]:
+def _run(trio: Sequence[Program], arguments: Sequence[_Value]) -> list[_Value]:
     """Runs the bare and the padded program. Of the third, only the text is compared."""
-    jaxprs: list[Program] = [getattr(program, "jaxpr", program) for program in programs]
+    jaxprs = list(map(programs.jaxpr_of, trio))
     texts = [jaxpr.eqns for jaxpr in jaxprs]
     outlines = [[(e.primitive, len(e.invars)) for e in text] for text in texts]
     if any(outline != outlines[0] for outline in outlines):
         raise _DependsOnLength
-    consts = [map(_known, getattr(program, "consts", ())) for program in programs[:2]]
-    inputs = [*map(_compared, *consts), *arguments]
-    values = dict(zip([*jaxprs[0].constvars, *jaxprs[0].invars], inputs, strict=True))
+    consts = [map(_known, getattr(program, "consts", ())) for program in trio[:2]]
+    values = programs.inputs(jaxprs[0], arguments, list(map(_compared, *consts)))
 
     def read(*atoms: Any) -> _Value:
         if not isinstance(atoms[0], Literal):
@@ -181,8 +178,8 @@ def _run(programs: Sequence[Program], arguments: Sequence[_Value]) -> list[_Valu
 
 def _apply(equations: Sequence[Equation], inputs: list[_Value]) -> list[_Value]:
     name, settings = equations[0].primitive.name, [e.params for e in equations]
-    if name in _CALLS:
-        return _run([x.get("jaxpr") or x["call_jaxpr"] for x in settings], inputs)
+    if name in (*programs.CALLS, *programs.CUSTOM_DERIVATIVES):
+        return _run(list(map(programs.called_by, equations)), inputs)
     if name == "jk_choice":  # This library's operations, by their definitions.
         return _run([_traced(e.params["definition"], e) for e in equations], inputs)
     if name == "cond":  # Later steps may take another branch.
@@ -218,8 +215,7 @@ def _evaluate(equation: Equation, inputs: list[Any]) -> list[Any]:
         like = equation.outvars[0].aval
         bits = np.random.default_rng(0).bytes(like.size * like.dtype.itemsize)
         return [np.frombuffer(bits, like.dtype).reshape(like.shape)]
-    results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return list(results) if primitive.multiple_results else [results]
+    return programs.bind(equation, inputs)
 
 
 def _known(x: Any) -> Any:

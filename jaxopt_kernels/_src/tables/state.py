@@ -17,7 +17,6 @@ from jaxopt_kernels._src.engine.state import LOGGED_RATIOS
 from jaxopt_kernels._src.step import skipping
 from jaxopt_kernels._src.step.trees import ArrayType, ParamTree
 from jaxopt_kernels._src.storage.no_master import no_master
-from jaxopt_kernels._src.tables.driver import RowSteps
 from jaxopt_kernels._src.tables.history import History, horizon
 from jaxopt_kernels._src.tables.idling import FACTORS, IdlingRule
 
@@ -66,13 +65,13 @@ def initial(optimizer: Optimizer, params: Params, mask: NamedMask) -> CatchUpSta
 
 def read(
     optimizer: Optimizer, state: CatchUpState, tree: ParamTree, tables: Collection[int]
-) -> tuple[RowSteps, History | None]:
-    """The state's own fields, checked."""
+) -> History | None:
+    """The state's own fields, checked. None if no row is ever behind."""
     size = _passage_size(optimizer)
     types = [_step_type(x) if size and i in tables else None for i, x in enumerate(tree.leaves)]
     arrays = tree.slot("row_steps", state.row_steps, types, _OTHER_TABLES)
     if not (row_steps := {i: x for i, x in enumerate(arrays) if x is not None}):
-        return {}, None
+        return None
     shapes = [jnp.shape(x) for x in (state.history, state.products) if x is not None]
     needed = [(len(row_steps), size), (len(row_steps), FACTORS)][: 1 + _has_ratio(optimizer)]
     if [shape[:-1] for shape in shapes] != needed:
@@ -87,11 +86,11 @@ def read(
             "state.products out when you cast a state's arrays."
         )
     steps = skipping.counter(state, "steps").astype(jnp.int32)
-    return row_steps, History(steps=steps, passages=passages, products=products)
+    return History(steps=steps, passages=passages, products=products, row_steps=row_steps)
 
 
-def written(tree: ParamTree, inner: State, row_steps: RowSteps, history: History) -> CatchUpState:
-    by_leaf = tree.field([row_steps.get(i) for i in range(len(tree.leaves))])
+def written(tree: ParamTree, inner: State, history: History) -> CatchUpState:
+    by_leaf = tree.field([history.row_steps.get(i) for i in range(len(tree.leaves))])
     return CatchUpState(history.steps, by_leaf, history.passages, history.products, inner)
 
 
