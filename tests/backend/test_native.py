@@ -199,9 +199,15 @@ WELL_FORMED = {
 }
 
 
+def test_a_library_names_every_kernel_that_it_is_taken_to_have():
+    assert {*WELL_FORMED, *library.CPU_ONLY} <= set(library.CPU.kernels)
+    lacking = library.CPU_ONLY if BUILD.is_cuda else set()
+    assert set(BUILD.kernels) == set(library.CPU.kernels) - lacking
+
+
 @pytest.mark.parametrize("name", WELL_FORMED)
 def test_a_handler_returns_an_error_for_what_does_not_fit(name):
-    if name not in BUILD.kernels:
+    if BUILD.is_cuda and name in library.CPU_ONLY:
         pytest.skip("it has no CUDA kernel")
     assert library.why_unavailable(PLATFORM) is None
     call = library.calling(BUILD, lambda given: jax.block_until_ready(library.call(name, **given)))

@@ -25,7 +25,7 @@ def test_it_runs_every_kernel_of_a_gpu_and_passes(monkeypatch, capsys):
     monkeypatch.setattr(library, "call", recorded)
     assert command._check(scale=16)
     assert capsys.readouterr().out.count(" ms  ok\n") == 12
-    assert set(library.CUDA.kernels) <= called <= set(BUILD.kernels)
+    assert set(BUILD.kernels) - library.CPU_ONLY <= called <= set(BUILD.kernels)
 
 
 def wrong_rate(rate, backend, **options):

@@ -11,5 +11,6 @@ pytestmark = pytest.mark.skipif(not library.CUDA.path.exists(), reason="nvcc did
 
 def test_it_loads_with_every_kernel_and_no_cuda_runtime_beside_it():
     assert library.why_unavailable("cuda") is None
+    assert set(library.CUDA.kernels) == set(library.CPU.kernels) - library.CPU_ONLY
     assert b"libcudart.so" not in library.CUDA.path.read_bytes()
     assert not hasattr(ctypes.CDLL(str(library.CUDA.path)), "cudaLaunchKernel")

@@ -27,20 +27,19 @@ class Build(NamedTuple):
 
     path: Path
     xla_platform: str
-    kernels: tuple[str, ...]
     is_cuda: bool
     is_proven: bool  # Whether it has passed the tests on its hardware. Only then is it "auto".
     remedy: str
+
+    @property
+    def kernels(self) -> Mapping[str, int]:
+        """The address of each kernel's handler, by name. The library must exist."""
+        return _kernels(self.path)
 
 
 CUDA = Build(
     _NATIVE / "libcuda_kernels.so",
     "CUDA",
-    (
-        *("jk_momentum", "jk_rmsprop", "jk_adagrad", "jk_adamw", "jk_lamb"),
-        *("jk_all_finite", "jk_sum_squares", "jk_merged_squares"),
-        *("jk_merge_rows", "jk_pool_rows", "jk_take_rows", "jk_put_rows"),
-    ),
     is_cuda=True,
     is_proven=False,
     remedy="Reinstall with `JAXOPT_KERNELS_CUDA=1 pip install --force-reinstall --no-deps .`.",
@@ -48,15 +47,16 @@ CUDA = Build(
 CPU = Build(
     _NATIVE / "libkernels.so",
     "cpu",
-    (
-        *(*CUDA.kernels, "jk_look_up", "jk_smooth_l1_sum", "jk_smooth_l1_grad"),
-        *("jk_channel_moments", "jk_channel_cotangent_sums", "jk_channel_affine"),
-    ),
     is_cuda=False,
     is_proven=True,
     remedy="Install a C++17 compiler, then reinstall.",
 )
 BUILDS = {"cpu": CPU, "cuda": CUDA}  # By the platform that a program is lowered for.
+# What the CUDA library lacks. It cannot be asked, as lowering for CUDA must work without it.
+CPU_ONLY = {
+    *("jk_look_up", "jk_smooth_l1_sum", "jk_smooth_l1_grad"),
+    *("jk_channel_moments", "jk_channel_cotangent_sums", "jk_channel_affine"),
+}
 _called = contextvars.ContextVar("build", default=CPU)
 
 
@@ -94,8 +94,17 @@ def why_unavailable(platform: str = "cpu") -> str | None:
 
 
 @functools.cache
-def _open(build: Build) -> ctypes.CDLL:
-    return ctypes.CDLL(str(build.path))
+def _open(path: Path) -> ctypes.CDLL:
+    return ctypes.CDLL(str(path))
+
+
+@functools.cache
+def _kernels(path: Path) -> dict[str, int]:
+    """The C++ side is native/ffi/exports.h."""
+    found: dict[bytes, int] = {}
+    take = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)(found.__setitem__)
+    _open(path).jk_list_kernels(take)
+    return {name.decode(): address for name, address in found.items()}
 
 
 @functools.cache
@@ -108,8 +117,8 @@ def _register(build: Build) -> str | None:
     try:
         # With the back ends up, a rejected handler raises here and not in some later jnp call.
         jax.local_devices()
-        for name in build.kernels:
-            handler = jax.ffi.pycapsule(_open(build)[name])
+        for name, address in build.kernels.items():
+            handler = jax.ffi.pycapsule(ctypes.CFUNCTYPE(ctypes.c_void_p)(address))
             jax.ffi.register_ffi_target(name, handler, platform=build.xla_platform)
     except (OSError, AttributeError, RuntimeError) as error:
         return f"they could not be loaded: {error}"
@@ -118,7 +127,7 @@ def _register(build: Build) -> str | None:
 
 def instruction_set() -> int:
     """The index in INSTRUCTION_SETS of the widest set this processor has."""
-    return int(_open(CPU).jk_best_isa())
+    return int(_open(CPU.path).jk_best_isa())
 
 
 def calling(build: Build, function: Callable[..., Result]) -> Callable[..., Result]:
@@ -149,7 +158,7 @@ def call(
     """The bare call of a kernel. Its C++ side is native/ffi/arguments.h.
 
     Args:
-        name: The kernel's symbol.
+        name: The kernel's name.
         operands: Its arrays.
         results: Their shapes and dtypes. Under `shard_map` the results count as replicated, so the
             caller must mark those that are not.
@@ -161,7 +170,7 @@ def call(
         cpu_only: Whether the call asks for something that the CUDA kernel lacks.
     """
     build, count, options = _called.get(), len(results), dict(options or {})
-    if name not in build.kernels or (cpu_only and build.is_cuda):
+    if build.is_cuda and (cpu_only or name in CPU_ONLY):
         raise MissingKernel(name)
     if build.is_cuda:
         work = work or cuda.Work()

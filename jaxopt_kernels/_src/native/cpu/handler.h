@@ -4,6 +4,7 @@
 #include <new>
 
 #include "../ffi/arguments.h"
+#include "../ffi/exports.h"
 #include "isa.h"
 #include "parallel.h"
 
@@ -18,25 +19,33 @@ struct Call : Arguments {
   void Run(size_t count, int64_t elements, const Work& work) {
     ForEachTask(pool, count, elements, [&](size_t i) { RunVectorised(max_isa, [&] { work(i); }); });
   }
-};
 
-template <void (*kernel)(Call&)>
-ffi::Error Handle(ffi::ThreadPool pool, ffi::Dictionary attributes, ffi::RemainingArgs args,
-                  ffi::RemainingRets results) {
-  Call call{{attributes, args, results}, pool};
-  try {
-    kernel(call);
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");
+  template <void (*kernel)(Call&)>
+  static XLA_FFI_Error* Handler(XLA_FFI_CallFrame* frame) {
+    static auto* handler = ffi::Ffi::Bind()
+                               .Ctx<ffi::ThreadPool>()
+                               .Attrs()
+                               .RemainingArgs()
+                               .RemainingRets()
+                               .To(Handle<kernel>)
+                               .release();
+    return handler->Call(frame);
   }
-  return call.error();
-}
+
+  template <void (*kernel)(Call&)>
+  static ffi::Error Handle(ffi::ThreadPool pool, ffi::Dictionary attributes,
+                           ffi::RemainingArgs args, ffi::RemainingRets results) {
+    Call call{{attributes, args, results}, pool};
+    try {
+      kernel(call);
+    } catch (const std::bad_alloc&) {
+      return ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");
+    }
+    return call.error();
+  }
+};
 
 }  // namespace jk
 
-#define JK_EXPORT(symbol, kernel)                                          \
-  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol( \
-      XLA_FFI_CallFrame* frame);                                           \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                           \
-      symbol, jk::Handle<kernel>,                                          \
-      xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().Attrs().RemainingArgs().RemainingRets())
+#define JK_EXPORT(name, kernel) \
+  [[maybe_unused]] static const bool name = jk::Export(#name, jk::Call::Handler<kernel>)

@@ -100,17 +100,7 @@ struct Stepper<T, Adam<T>> {
   }
 };
 
-void StepMomentum(Call& call) { StepBy<Stepper, Momentum>(call); }
-void StepAdagrad(Call& call) { StepBy<Stepper, Adagrad>(call); }
-void StepRmsProp(Call& call) { StepByRmsProp<Stepper>(call); }
-void StepAdam(Call& call) { StepBy<Stepper, Adam>(call); }
+[[maybe_unused]] const bool exported = ExportRules<Call, Stepper>();
 
 }  // namespace
 }  // namespace jk
-
-JK_EXPORT(jk_momentum, jk::StepMomentum);
-JK_EXPORT(jk_adagrad, jk::StepAdagrad);
-JK_EXPORT(jk_rmsprop, jk::StepRmsProp);
-// One kernel, under two names for profiles: AdamW is LAMB in which no leaf has a ratio.
-JK_EXPORT(jk_adamw, jk::StepAdam);
-JK_EXPORT(jk_lamb, jk::StepAdam);

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "../ffi/arguments.h"
+#include "../ffi/exports.h"
 #include "device.h"
 
 namespace jk::cuda {
@@ -50,13 +51,31 @@ class Call : public Arguments {
     if (blocks && error().success() && !failure_) failure_ = Enqueue(stream_, blocks, kernel);
   }
 
-  ffi::Error Outcome() const {
-    if (!failure_) return error();
-    return ffi::Error::Internal(std::string("a CUDA kernel could not be launched: ") + failure_ +
-                                ". Run `python -m jaxopt_kernels --check`, or use backend='xla'.");
+  template <void (*kernel)(Call&)>
+  static XLA_FFI_Error* Handler(XLA_FFI_CallFrame* given) {
+    // The trait lets XLA record the launches in its CUDA graphs.
+    static auto* handler = ffi::Ffi::Bind()
+                               .Ctx<StreamContext>()
+                               .Attrs()
+                               .RemainingArgs()
+                               .RemainingRets()
+                               .To(Handle<kernel>, {ffi::Traits::kCmdBufferCompatible})
+                               .release();
+    return Enter([](XLA_FFI_CallFrame* frame) { return handler->Call(frame); }, given);
   }
 
  private:
+  template <void (*kernel)(Call&)>
+  static ffi::Error Handle(Stream stream, ffi::Dictionary attributes, ffi::RemainingArgs args,
+                           ffi::RemainingRets results) {
+    Call call(stream, attributes, args, results);
+    kernel(call);
+    if (!call.failure_) return call.error();
+    return ffi::Error::Internal(std::string("a CUDA kernel could not be launched: ") +
+                                call.failure_ +
+                                ". Run `python -m jaxopt_kernels --check`, or use backend='xla'.");
+  }
+
   Stream stream_;
   Floats scratch_;
   int64_t used_ = 0;
@@ -80,32 +99,7 @@ JK_DEVICE Struct LookUpAll(Struct result, const T* numbers) {
   return result;
 }
 
-template <void (*kernel)(Call&)>
-ffi::Error Handle(Stream stream, ffi::Dictionary attributes, ffi::RemainingArgs args,
-                  ffi::RemainingRets results) {
-  Call call(stream, attributes, args, results);
-  kernel(call);
-  return call.Outcome();
-}
-
-template <void (*kernel)(Call&)>
-XLA_FFI_Error* HandleFrame(XLA_FFI_CallFrame* frame) {
-  // The trait lets XLA record the launches in its CUDA graphs.
-  static auto* handler = ffi::Ffi::Bind()
-                             .Ctx<StreamContext>()
-                             .Attrs()
-                             .RemainingArgs()
-                             .RemainingRets()
-                             .To(Handle<kernel>, {ffi::Traits::kCmdBufferCompatible})
-                             .release();
-  return handler->Call(frame);
-}
-
 }  // namespace jk::cuda
 
-#define JK_EXPORT(symbol, kernel)                                          \
-  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol( \
-      XLA_FFI_CallFrame* frame) {                                          \
-    return jk::cuda::Enter(jk::cuda::HandleFrame<kernel>, frame);          \
-  }                                                                        \
-  static_assert(true)
+#define JK_EXPORT(name, kernel) \
+  [[maybe_unused]] static const bool name = jk::Export(#name, jk::cuda::Call::Handler<kernel>)

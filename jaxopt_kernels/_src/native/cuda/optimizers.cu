@@ -37,16 +37,7 @@ struct Stepper {
   static void Run(Call& call) { StepLeaves<T>(call, Rule(call), Rule::kSlots); }
 };
 
-void StepMomentum(Call& call) { StepBy<Stepper, Momentum>(call); }
-void StepAdagrad(Call& call) { StepBy<Stepper, Adagrad>(call); }
-void StepRmsProp(Call& call) { StepByRmsProp<Stepper>(call); }
-void StepAdam(Call& call) { StepBy<Stepper, Adam>(call); }
+[[maybe_unused]] const bool exported = ExportRules<Call, Stepper>();
 
 }  // namespace
 }  // namespace jk::cuda
-
-JK_EXPORT(jk_momentum, jk::cuda::StepMomentum);
-JK_EXPORT(jk_adagrad, jk::cuda::StepAdagrad);
-JK_EXPORT(jk_rmsprop, jk::cuda::StepRmsProp);
-JK_EXPORT(jk_adamw, jk::cuda::StepAdam);
-JK_EXPORT(jk_lamb, jk::cuda::StepAdam);

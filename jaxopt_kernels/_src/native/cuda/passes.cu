@@ -8,6 +8,18 @@
 namespace jk::cuda {
 namespace {
 
+// Calls use(rule), with its numbers looked up. std::visit would call through host pointers.
+//
+// Nearly all of a kernel's code reads and writes, so one kernel for all rules compiles several
+// times as fast as one for each. All threads take the same branch.
+template <size_t kIndex = 0, typename T, typename Use>
+JK_DEVICE void WithRule(const AnyRule<T>& stand_in, const T* numbers, const Use& use) {
+  if constexpr (kIndex < kRuleCount) {
+    if (const auto* rule = std::get_if<kIndex>(&stand_in)) return use(LookUpAll(*rule, numbers));
+    WithRule<kIndex + 1>(stand_in, numbers, use);
+  }
+}
+
 // A dense float32 step is bound by memory, and needs many threads' loads in flight.
 template <typename T, typename Cover>
 constexpr int BlocksPerCore() {

@@ -1,7 +1,7 @@
 // The kinds of call of an optimizer's kernel, in passes.cu, step_by_row.cu and catch_up.cu.
 #pragma once
 
-#include "any_rule.h"
+#include "../ffi/rules.h"
 #include "storage.h"
 
 namespace jk::cuda {

@@ -18,8 +18,6 @@
 
 namespace jk {
 
-inline constexpr int kMaxSlots = 3;
-
 // A split leaf's sums must cross between shards, so its step is two calls.
 enum Phase : int64_t { kWhole, kMeasure, kFinish, kCatchUp };
 

@@ -1,33 +1,45 @@
-// Which rule's arithmetic a call asks for, and in which precision.
+// The rules that have kernels, on every platform.
 #pragma once
+
+#include <variant>
 
 #include "../math/adagrad.h"
 #include "../math/adam.h"
-#include "arguments.h"
+#include "../math/momentum.h"
+#include "../math/rmsprop.h"
+#include "exports.h"
 
 namespace jk {
 
-// Each calls Stepper<T, Rule>::Run(call).
-template <template <typename, typename> class Stepper, template <typename> class Rule,
-          typename Call>
+// A new rule needs only its place here. The forms of one rule stand together.
+template <typename T>
+using AnyRule =
+    std::variant<Momentum<T>, Adagrad<T>, Adam<T>, RmsProp<T, false, false>,
+                 RmsProp<T, false, true>, RmsProp<T, true, false>, RmsProp<T, true, true>>;
+
+inline constexpr size_t kRuleCount = std::variant_size_v<AnyRule<float>>;
+
+template <typename T, size_t kIndex>
+using RuleAt = std::variant_alternative_t<kIndex, AnyRule<T>>;
+
+// Calls Stepper<T, rule>::Run(call), in the precision and the form that the call asks for.
+template <typename Call, template <typename, typename> class Stepper, size_t kIndex>
 void StepBy(Call& call) {
-  call.IsDouble() ? Stepper<double, Rule<double>>::Run(call)
-                  : Stepper<float, Rule<float>>::Run(call);
+  if constexpr (kIndex + 1 < kRuleCount) {
+    if (!RuleAt<float, kIndex>::IsMeant(call)) return StepBy<Call, Stepper, kIndex + 1>(call);
+  }
+  call.IsDouble() ? Stepper<double, RuleAt<double, kIndex>>::Run(call)
+                  : Stepper<float, RuleAt<float, kIndex>>::Run(call);
 }
 
-template <bool kCentered, bool kHasVelocity>
-struct RmsPropForm {
-  template <typename T>
-  using Rule = RmsProp<T, kCentered, kHasVelocity>;
-};
-
-template <template <typename, typename> class Stepper, typename Call>
-void StepByRmsProp(Call& call) {
-  const bool centered = call.Option("centered"), velocity = call.Option("has_velocity");
-  if (centered && velocity) return StepBy<Stepper, RmsPropForm<true, true>::Rule>(call);
-  if (centered) return StepBy<Stepper, RmsPropForm<true, false>::Rule>(call);
-  if (velocity) return StepBy<Stepper, RmsPropForm<false, true>::Rule>(call);
-  StepBy<Stepper, RmsPropForm<false, false>::Rule>(call);
+template <typename Call, template <typename, typename> class Stepper, size_t kIndex = 0>
+bool ExportRules() {
+  static_assert(RuleAt<float, kIndex>::kSlots <= kMaxSlots);
+  for (const char* name : RuleAt<float, kIndex>::kKernels) {
+    Export(name, Call::template Handler<StepBy<Call, Stepper, kIndex>>);
+  }
+  if constexpr (kIndex + 1 < kRuleCount) ExportRules<Call, Stepper, kIndex + 1>();
+  return true;
 }
 
 }  // namespace jk

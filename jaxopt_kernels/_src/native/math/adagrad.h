@@ -6,7 +6,8 @@
 namespace jk {
 
 template <typename T>
-struct Adagrad {
+struct Adagrad : Rule {
+  static constexpr const char* kKernels[] = {"jk_adagrad"};
   static constexpr int kSlots = 1;
   static constexpr bool kDecayEntersSlots = true;
   RootScaling<T> root;

@@ -30,7 +30,8 @@ struct Velocity {
 };
 
 template <typename T>
-struct Momentum {
+struct Momentum : Rule {
+  static constexpr const char* kKernels[] = {"jk_momentum"};
   static constexpr int kSlots = 1;
   static constexpr bool kDecayEntersSlots = true;
   T batch_size;

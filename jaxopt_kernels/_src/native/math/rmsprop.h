@@ -22,7 +22,8 @@ struct RootScaling {
 };
 
 template <typename T, bool kCentered, bool kHasVelocity>
-struct RmsProp {
+struct RmsProp : Rule {
+  static constexpr const char* kKernels[] = {"jk_rmsprop"};
   static constexpr int kSlots = 1 + kCentered + kHasVelocity;
   static constexpr bool kDecayEntersSlots = true;
   T rho, one_minus_rho;
@@ -35,6 +36,12 @@ struct RmsProp {
         one_minus_rho(given.Number("one_minus_rho")),
         root(given),
         velocity(given) {}
+
+  template <typename Options>
+  static bool IsMeant(Options& given) {
+    return bool(given.Option("centered")) == kCentered &&
+           bool(given.Option("has_velocity")) == kHasVelocity;
+  }
 
   JK_PORTABLE void Advance(Element<T> e, T* slots) const {
     const T g = e.g + e.decay;
