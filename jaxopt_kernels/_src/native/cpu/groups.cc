@@ -151,12 +151,11 @@ void Groups::AppendChunks(size_t leaf, std::vector<Chunk>& chunks) const {
   }
 }
 
-GroupedTables::GroupedTables(Call& call, const std::vector<const Terms*>& terms)
-    : tables(terms.size()) {
+GroupedTables::GroupedTables(Call& call, const std::vector<Terms>& terms) : tables(terms.size()) {
   int64_t ids = 0;
-  for (const Terms* table : terms) ids += table->has_ids ? table->id_count : 0;
+  for (const Terms& table : terms) ids += table.has_ids ? table.id_count : 0;
   ForEachTask(call.pool, terms.size(), ids * kElementsPerId,
-              [&](size_t i) { tables[i] = Groups(call, *terms[i]); });
+              [&](size_t i) { tables[i] = Groups(call, terms[i]); });
   for (size_t i = 0; i < tables.size(); ++i) {
     tables[i].AppendChunks(i, chunks);
     work += tables[i].Work();

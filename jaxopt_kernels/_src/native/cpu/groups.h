@@ -68,7 +68,7 @@ struct GroupedTables {
   std::vector<Chunk> chunks;
   int64_t work = 0;
 
-  GroupedTables(Call& call, const std::vector<const Terms*>& terms);
+  GroupedTables(Call& call, const std::vector<Terms>& terms);
 
   // Calls visit(chunk's index, chunk, its table's groups) for each chunk.
   template <typename Visit>

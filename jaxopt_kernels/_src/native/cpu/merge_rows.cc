@@ -14,7 +14,7 @@ void Merge(Call& call, const Terms& terms) {
   T* sums = call.Output<T>(size * row_size);
   if (call.Mismatched()) return;
 
-  GroupedTables grouped(call, {&terms});
+  GroupedTables grouped(call, {terms});
   const Groups& groups = grouped.tables[0];
   for (int64_t i = 0; i < size; ++i)
     distinct[i] = i < groups.size() ? groups.Id(i) : terms.num_rows;
@@ -58,9 +58,7 @@ void MergedSquaresIn(Call& call) {
   T* result = call.Output<T>(2);
   if (call.Mismatched()) return;
 
-  std::vector<const Terms*> pointers;
-  for (const Terms& table : terms) pointers.push_back(&table);
-  const GroupedTables grouped(call, pointers);
+  const GroupedTables grouped(call, terms);
   std::vector<double> plain(grouped.chunks.size()), shrunk(plain.size());
   grouped.ForEachChunk(call, [&](size_t i, const Chunk& chunk, const Groups& groups) {
     for (const T scale : {T(1), shrink}) {

@@ -51,7 +51,6 @@ class Passes {
 
  private:
   bool HasRatio(const Leaf<T>& leaf) const { return measuring_ && leaf.Has(kHasRatio); }
-  bool Moves(const Leaf<T>& leaf) const { return leaf.Moves(step_.apply); }
   bool AdvancesLast(const Leaf<T>& leaf) const { return !HasRatio(leaf) || leaf.has_other_slots; }
 
   // A leaf moves as soon as it is measured, and from its end, which is what the caches still hold.
@@ -61,7 +60,7 @@ class Passes {
     cover_.AppendChunks(i, chunks_);
     const size_t count = progress_[i].count = chunks_.size() - first;
     const bool measures = HasRatio(leaf) && step_.phase != kFinish;
-    const bool finishes = step_.phase != kMeasure && (Moves(leaf) || AdvancesLast(leaf));
+    const bool finishes = step_.phase != kMeasure && (step_.Moves(i) || AdvancesLast(leaf));
     progress_[i].has_ratio = !measures;
     if (HasRatio(leaf) && !measures) {
       step_.summary[i] = measuring_->Ratio(step_.total_sums[2 * i], step_.total_sums[2 * i + 1]);
@@ -80,12 +79,12 @@ class Passes {
     while (!measures && !progress_[i].has_ratio) std::this_thread::yield();
     const T scale = leaf.slice_scales ? leaf.slice_scales[chunks_[chunk].begin / leaf.row_size] : 1;
     const bool advances = measures || AdvancesLast(leaf);
-    const bool moves = !measures && Moves(leaf) && (scale != 0 || leaf.change);
+    const bool moves = !measures && step_.Moves(i) && (scale != 0 || leaf.change);
     if (!advances && !moves) return;
     const bool reads_param = measures || moves || (leaf.Has(kDecays) && rule_.DecayEntersSlots());
     const Pass pass{measures, reads_param, /*reads_grad=*/advances, moves, found_[chunk].edited};
     LaneSums sums;
-    TileWalk<T> walk(max_isa_, step_, leaf, pass, measures ? 1 : scale * step_.summary[i]);
+    TileWalk<T> walk(max_isa_, step_, i, pass, measures ? 1 : scale * step_.summary[i]);
     const bool edited = cover_.Walk(chunks_[chunk], pass, walk, [&](const auto& tile) {
       if (measures) return measuring_->AdvanceAndMeasure(tile, sums);
       if (advances && moves) return rule_.AdvanceAndMove(tile);

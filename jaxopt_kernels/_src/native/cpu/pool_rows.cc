@@ -14,7 +14,7 @@ void Pool(Call& call, const Terms& terms) {
 
   if (terms.has_ids) {
     std::fill_n(pooled, bags * row_size, 0);
-    const GroupedTables grouped(call, {&terms});
+    const GroupedTables grouped(call, {terms});
     return grouped.ForEachChunk(call, [&](size_t, const Chunk& chunk, const Groups& groups) {
       for (int64_t i = chunk.begin; i < chunk.begin + chunk.size; ++i) {
         groups.Sum(i, pooled + groups.Id(i) * row_size);

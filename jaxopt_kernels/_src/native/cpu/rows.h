@@ -6,13 +6,6 @@
 
 namespace jk {
 
-template <typename T>
-GroupedTables GroupLeaves(Call& call, const Step<T>& step) {
-  std::vector<const Terms*> terms;
-  for (const Leaf<T>& leaf : step.leaves) terms.push_back(&leaf.terms);
-  return GroupedTables(call, terms);
-}
-
 // Asks for up to `most_bytes` of a row in each of the leaf's arrays.
 template <typename T>
 __attribute__((always_inline)) inline void PrefetchLeafRow(const Leaf<T>& leaf, int64_t id,
@@ -31,23 +24,25 @@ __attribute__((always_inline)) inline void PrefetchLeafRow(const Leaf<T>& leaf, 
 // The processor finds the pages of several rows at once only if they are asked for together.
 template <typename T>
 __attribute__((always_inline)) inline void PrefetchPages(const Leaf<T>& leaf, const Groups& groups,
-                                                         int64_t begin, int64_t end) {
+                                                         int64_t begin, int64_t end,
+                                                         const int32_t* by_row = nullptr) {
   for (int64_t i = begin; i < end; ++i) {
     PrefetchLeafRow(leaf, groups.Id(i), 1);
-    if (leaf.row_steps) __builtin_prefetch(leaf.row_steps + groups.Id(i));
+    if (by_row) __builtin_prefetch(by_row + groups.Id(i));
   }
 }
 
 inline constexpr int64_t kRowsAhead = 8, kPagesAtOnce = 32;
 
-// Calls visit(group, row's id) for each group of the chunk.
+// Calls visit(group, row's id) for each group of the chunk. If that reads a number for each row,
+// `by_row` has those asked for too.
 template <typename T, typename Visit>
 void ForEachListedRow(const Leaf<T>& leaf, const Groups& groups, const Chunk& chunk,
-                      const Visit& visit) {
+                      const Visit& visit, const int32_t* by_row = nullptr) {
   const int64_t end = chunk.begin + chunk.size;
   for (int64_t i = chunk.begin - kRowsAhead, asked = chunk.begin; i < end; ++i) {
     if (asked <= i + 2 * kRowsAhead) {
-      PrefetchPages(leaf, groups, asked, std::min(asked + kPagesAtOnce, end));
+      PrefetchPages(leaf, groups, asked, std::min(asked + kPagesAtOnce, end), by_row);
       asked += kPagesAtOnce;
     }
     if (i + kRowsAhead < end) PrefetchLeafRow(leaf, groups.Id(i + kRowsAhead));

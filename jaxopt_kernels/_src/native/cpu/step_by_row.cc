@@ -11,13 +11,13 @@ template <typename T>
 void StepByRow(Call& call, const Step<T>& step) {
   const Adagrad<T> rule(call);
   if (call.error().failure()) return;
-  const GroupedTables grouped = GroupLeaves(call, step);
+  const GroupedTables grouped(call, step.AllTerms());
   grouped.ForEachChunk(call, [&](size_t, const Chunk& chunk, const Groups& groups) {
     const Leaf<T>& leaf = step.leaves[chunk.leaf];
-    const bool moves = leaf.Moves(step.apply);
-    TileWalk<T> measuring(call.max_isa, step, leaf, {true, leaf.Has(kDecays), true, false, true},
-                          1);
-    TileWalk<T> moving(call.max_isa, step, leaf, {false, true, true, true, true}, 1);
+    const bool moves = step.Moves(chunk.leaf);
+    TileWalk<T> measuring(call.max_isa, step, chunk.leaf,
+                          {true, leaf.Has(kDecays), true, false, true});
+    TileWalk<T> moving(call.max_isa, step, chunk.leaf, {false, true, true, true, true});
     std::vector<T> grads(kRowsAtOnce * leaf.row_size);
     const int64_t end = chunk.begin + chunk.size;
     for (int64_t first = chunk.begin; first < end; first += kRowsAtOnce) {

@@ -29,17 +29,6 @@ struct AllElements {
   }
 };
 
-template <typename T>
-void ReadScalars(Step<T>& step) {
-  for (size_t i = 0; i < step.leaves.size(); ++i) {
-    Leaf<T>& leaf = step.leaves[i];
-    if (step.lr_scales) leaf.lr_scale = step.lr_scales[i];
-    for (int k = 0; step.noise_key && k <= kMaxSlots; ++k) {
-      leaf.noise_keys[k] = FoldIn(*step.noise_key, leaf.salts[k]);
-    }
-  }
-}
-
 // Gives the results that repeat the summary, or that a skipped step has left unset.
 template <typename T>
 void Finish(const Step<T>& step) {
@@ -55,14 +44,12 @@ void Finish(const Step<T>& step) {
 template <typename T>
 void StepLeaves(Call& call, int slot_count, const TileRule<T>& rule,
                 const MeasuringRule<T>* measuring) {
-  Step<T> step(call, slot_count);
+  const Step<T> step(call, slot_count);
   if (call.Mismatched()) return;
-  ReadScalars(step);
-  std::fill_n(step.summary, step.leaves.size() * step.summary_size, step.summary_size == 1);
+  const bool gives_sums = step.phase == kMeasure;
+  std::fill_n(step.summary, step.leaves.size() * (gives_sums ? 2 : 1), gives_sums ? 0 : 1);
   if (step.skip) return Finish(step);
-  if (step.phase == kCatchUp) {
-    CatchUp(call, step, slot_count);
-  } else if (step.by_row) {
+  if (step.by_row) {
     StepByRow(call, step);
   } else if (step.has_terms) {
     StepRows(call, step, rule, measuring);

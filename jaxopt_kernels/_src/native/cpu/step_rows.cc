@@ -35,7 +35,7 @@ struct ListedRows {
 template <typename T>
 void StepRows(Call& call, const Step<T>& step, const TileRule<T>& rule,
               const MeasuringRule<T>* measuring) {
-  const ListedRows<T> cover{step, GroupLeaves(call, step)};
+  const ListedRows<T> cover{step, {call, step.AllTerms()}};
   Passes(step, cover, rule, measuring).Run(call);
 }
 

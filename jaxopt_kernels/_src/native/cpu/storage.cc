@@ -5,19 +5,22 @@
 namespace jk {
 
 template <typename T>
-TileWalk<T>::TileWalk(int32_t max_isa, const Step<T>& step, const Leaf<T>& leaf, Pass pass, T ratio)
+TileWalk<T>::TileWalk(int32_t max_isa, const Leaves<T>& step, size_t index, Pass pass, T ratio)
     : max_isa_(max_isa),
       step_(step),
-      leaf_(leaf),
+      leaf_(step.leaves[index]),
       pass_(pass),
-      is_plain_(!leaf.param.Is16Bit() && !(leaf.has_other_slots && leaf.element_slots) &&
-                !leaf.change && !RoundsGradient()) {
-  const bool scales = leaf.Has(kIsClipped) && pass.reads_grad && !RoundsGradient();
+      is_plain_(!leaf_.param.Is16Bit() && !(leaf_.has_other_slots && leaf_.element_slots) &&
+                !leaf_.change && !RoundsGradient()) {
+  const bool scales = leaf_.Has(kIsClipped) && pass.reads_grad && !RoundsGradient();
   tile_.clip_shrink = scales ? step.clip_shrink : 1;
   tile_.clip_factor = scales ? step.clip_factor : 1;
-  tile_.lr = step.lr * leaf.lr_scale * ratio;
-  tile_.weight_decay = leaf.Has(kDecays) ? step.weight_decay : 0;
+  tile_.lr = step.lr * step.LrScale(index) * ratio;
+  tile_.weight_decay = leaf_.Has(kDecays) ? step.weight_decay : 0;
   tile_.p = tile_.decayed = tile_.start = kNothing.values;
+  for (int k = 0; step.noise_key && k <= kMaxSlots; ++k) {
+    noise_keys_[k] = FoldIn(*step.noise_key, leaf_.salts[k]);
+  }
   std::fill_n(tile_.ahead, std::size(tile_.ahead), Ahead{reinterpret_cast<uintptr_t>(this), 0});
 }
 
@@ -45,7 +48,7 @@ template <typename T>
 bool TileWalk<T>::IsSixBytes() const {
   const bool all_bf16 = leaf_.param.dtype == ffi::BF16 && leaf_.grad.dtype == ffi::BF16 &&
                         leaf_.slots[0].dtype == ffi::BF16;
-  return all_bf16 && step_.stochastic && !leaf_.master && !RoundsGradient() &&
+  return all_bf16 && step_.noise_key && !leaf_.master && !RoundsGradient() &&
          (pass_.measures || (pass_.moves && !leaf_.change));
 }
 
@@ -59,7 +62,7 @@ SixByteTile<T> TileWalk<T>::SixBytes() {
   tile.clip_factor = clipped ? step_.clip_factor : 1;
   tile.p = at(leaf_.param), tile.g = at(leaf_.grad), tile.decays = leaf_.Has(kDecays);
   for (int k = 0; k < leaf_.element_slots; ++k) tile.slots[k] = at(leaf_.slots[k]);
-  std::copy_n(leaf_.noise_keys, 1 + kMaxSlots, tile.keys);
+  std::copy_n(noise_keys_, 1 + kMaxSlots, tile.keys);
   if (!pass_.measures) RunVectorised(max_isa_, [&] { FindIndices(); });
   tile.indices = indices_;
   return tile;
@@ -95,16 +98,16 @@ template <typename T>
 void TileWalk<T>::ConvertBack() {
   const bool stores_slots = !pass_.measures && leaf_.has_other_slots;
   const bool stores_param = pass_.moves && !leaf_.change && leaf_.param.Is16Bit();
-  if (step_.stochastic && (stores_slots || (stores_param && !leaf_.master))) FindIndices();
+  if (step_.noise_key && (stores_slots || (stores_param && !leaf_.master))) FindIndices();
   for (int k = 0; stores_slots && k < leaf_.element_slots; ++k) {
     const T* x = slots_[k];
-    Store(leaf_.slots[k], step_.stochastic, 1 + k, [x](auto*, int64_t i) { return x[i]; });
+    Store(leaf_.slots[k], step_.noise_key, 1 + k, [x](auto*, int64_t i) { return x[i]; });
   }
   if (!stores_param) return;
   const T *p = tile_.p, *moved = tile_.moved;
   if (leaf_.master) {
     Store(leaf_.param, false, 0, [=](auto*, int64_t i) { return moved[i]; });
-  } else if (step_.stochastic) {
+  } else if (step_.noise_key) {
     Store(leaf_.param, true, 0, [=](auto*, int64_t i) { return p[i] + moved[i]; });
   } else {  // The change is rounded first, as an update in the parameter's format would be.
     Store(leaf_.param, false, 0,
@@ -118,7 +121,7 @@ template <typename Value>
 void TileWalk<T>::Store(const Floats& array, bool stochastic, int key_index,
                         const Value value) const {
   if (stochastic && array.Is16Bit()) {
-    array.As16Bit([&, key = leaf_.noise_keys[key_index]](auto* x) {
+    array.As16Bit([&, key = noise_keys_[key_index]](auto* x) {
       using Stored = Pointee<decltype(x)>;
       ForEach(size_, [=, x = x + at_, index = indices_](int64_t i) {
         x[i] = Stored(StochasticBits<Stored>(value(x, i), Noise(key, index[i])));

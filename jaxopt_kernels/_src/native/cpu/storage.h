@@ -30,7 +30,7 @@ struct Pass {
 template <typename T>
 class TileWalk {
  public:
-  TileWalk(int32_t max_isa, const Step<T>& step, const Leaf<T>& leaf, Pass pass, T ratio);
+  TileWalk(int32_t max_isa, const Leaves<T>& step, size_t index, Pass pass, T ratio = 1);
 
   // Calls work(tile) for each tile of the chunk. Returns whether any master was out of date.
   template <typename Work>
@@ -72,8 +72,8 @@ class TileWalk {
       using Stored = Pointee<decltype(x)>;
       x[id] = Narrow<Stored>(value);
       if constexpr (sizeof(Stored) == 2) {
-        const uint32_t noise = Noise(leaf_.noise_keys[1 + slot], IndexInWhole(id * leaf_.row_size));
-        if (step_.stochastic) x[id] = Stored(StochasticBits<Stored>(value, noise));
+        const uint32_t noise = Noise(noise_keys_[1 + slot], IndexInWhole(id * leaf_.row_size));
+        if (step_.noise_key) x[id] = Stored(StochasticBits<Stored>(value, noise));
       }
     });
   }
@@ -119,11 +119,12 @@ class TileWalk {
   void AskAhead();
 
   const int32_t max_isa_;
-  const Step<T>& step_;
+  const Leaves<T>& step_;
   const Leaf<T>& leaf_;
   const Pass pass_;
   const bool is_plain_;
   Tile<T> tile_{};
+  uint32_t noise_keys_[1 + kMaxSlots] = {};  // The parameter's, then each slot's.
   int64_t at_ = 0, size_ = 0;
   const int32_t* id_ = nullptr;
   bool edited_ = false;

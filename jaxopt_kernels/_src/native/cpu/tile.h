@@ -129,7 +129,5 @@ void StepRows(Call& call, const Step<T>& step, const TileRule<T>& rule,
               const MeasuringRule<T>* measuring);
 template <typename T>
 void StepByRow(Call& call, const Step<T>& step);
-template <typename T>
-void CatchUp(Call& call, const Step<T>& step, int slot_count);
 
 }  // namespace jk

@@ -1,6 +1,6 @@
-// Gives each listed row the idle steps that it has missed. See engine/catching_up.py.
-#include "../ffi/idle_form.h"
-#include "steps.h"
+// Gives each listed row the idle steps that it has missed. See ffi/catch_up.h.
+#include "../ffi/catch_up.h"
+#include "storage.h"
 
 namespace jk::cuda {
 namespace {
@@ -23,10 +23,7 @@ template <typename T>
 struct Idle {
   using Shared = BlockSums<T, kProducts>;
   Plan<T, Listing> plan;
-  IdleForm<T> form;
-  const int32_t* steps;
-  const T* history;
-  int64_t history_size;
+  History<T> history;
   double* partials = nullptr;
   const int32_t* row_steps[kMaxLeaves] = {};
 
@@ -35,35 +32,36 @@ struct Idle {
     const Share share = plan.grid.Find(block);
     const Listing& table = plan.covers[share.leaf];
     const Storage<T> leaf(plan, share.leaf);
-    const T eps = LookUp(form.eps, plan.numbers);
+    const T eps = LookUp(history.eps, plan.numbers);
     shared.Gather([&](int thread, T* sums) {
       table.ForEachPlace<T>(
           share, thread, [&](auto width, int64_t position, int64_t row, int64_t column) {
             constexpr int V = decltype(width)::value;
             const int64_t at = row * table.row_size + column;
             const uint32_t last = row_steps[share.leaf][row];
-            const bool is_behind = last != uint32_t(steps[0]);
-            if (!is_behind && !form.Measures()) return;
-            const Missed<T> missed(last, steps[0], form.horizon, table.HasTerm(position));
-            const T* passage = history + share.leaf * history_size + missed.place;
+            const bool is_behind = last != uint32_t(history.steps[0]);
+            if (!is_behind && !history.Measures()) return;
+            const Missed<T> missed(last, history.steps[0], history.horizon,
+                                   table.HasTerm(position));
+            const T* passage = history.passages + share.leaf * history.size + missed.place;
             auto values =
-                leaf.template Read<V, kMaxSlots>(at, form.Moves(), [] { return Pack<T, V>{}; });
-            Pack<T, V> change = form.Has(kIsAdam) ? Adam(passage, eps, values, sums)
-                                                  : FadeAndCoast(passage, values);
+                leaf.template Read<V, kMaxSlots>(at, history.Moves(), [] { return Pack<T, V>{}; });
+            Pack<T, V> change = history.Has(kIsAdam) ? Adam(passage, eps, values, sums)
+                                                     : FadeAndCoast(passage, values);
             if (!is_behind) return;
             leaf.WriteSlots(at, values);
             ForEachIndex<V>([&](int e) { change[e] = missed.Settle(change[e]); });
-            if (form.Moves()) leaf.Move(at, values.p, change);
+            if (history.Moves()) leaf.Move(at, values.p, change);
           });
     });
-    if (form.Measures()) shared.Leave(partials, block);
+    if (history.Measures()) shared.Leave(partials, block);
   }
 
   // Each advances the slots, and gives the parameter's change.
   template <int V>
   JK_DEVICE Pack<T, V> Adam(const T* passage, T eps, Values<T, V, kMaxSlots>& values,
                             T* sums) const {
-    const auto idle = ReadPassage<AdamIdling<T>>(passage, form.horizon);
+    const auto idle = ReadPassage<AdamIdling<T>>(passage, history.horizon);
     Pack<T, V> change;
     ForEachIndex<V>([&](int e) {
       T &m = values.slots[e][0], &v = values.slots[e][1], z[kFactors];
@@ -77,15 +75,15 @@ struct Idle {
   template <int V>
   JK_DEVICE Pack<T, V> FadeAndCoast(const T* passage, Values<T, V, kMaxSlots>& values) const {
     Pack<T, V> change{};
-    if (form.Has(kFades)) {
-      const auto idle = ReadPassage<Fading<T>>(passage, form.horizon);
+    if (history.Has(kFades)) {
+      const auto idle = ReadPassage<Fading<T>>(passage, history.horizon);
       ForEachIndex<V>([&](int e) {
         T &s = values.slots[e][0], &mean = values.slots[e][1];
         s = idle.Square(s, mean), mean = idle.Mean(mean);
       });
     }
-    if (!form.Has(kCoasts)) return change;
-    const auto idle = ReadPassage<Coasting<T>>(passage, form.horizon);
+    if (!history.Has(kCoasts)) return change;
+    const auto idle = ReadPassage<Coasting<T>>(passage, history.horizon);
     ForEachIndex<V>([&](int e) {
       T& v = values.slots[e][kVelocity];
       change[e] = idle.Change(values.p[e], v);
@@ -135,35 +133,36 @@ struct Stamp {
   }
 };
 
-}  // namespace
-
 template <typename T>
-void CatchUp(Call& call, const Step<T>& step, const std::vector<Listing>& listings,
-             int slot_count) {
-  Idle<T> idle{{call, step, listings},
-               {call, step, slot_count},
-               step.steps,
-               step.history,
-               step.history_size};
+void CatchUpIn(Call& call) {
+  const IdleTables<T> given(call);
+  call.Require(given.leaves.size() <= kMaxLeaves, "there are too many leaves for one call");
+  const std::vector<Listing> listings = ListTables(call, given.AllTerms());
+  if (!call.IsReady()) return;
+
+  Idle<T> idle{{call, given, listings}, given.history};
   Grid& grid = idle.plan.grid;
   for (const Listing& table : listings) grid.Add(table.size(), kRowShare);
-  if (idle.form.Measures()) idle.partials = call.Scratch<double>(kProducts * grid.blocks());
+  if (idle.history.Measures()) idle.partials = call.Scratch<double>(kProducts * grid.blocks());
 
-  Stamp<T> stamp{step.skip, call.Numbers<T>(), step.steps, idle.partials, step.summary, grid};
+  Stamp<T> stamp{given.skip,    call.Numbers<T>(), given.history.steps,
+                 idle.partials, given.products,    grid};
   for (size_t i = 0; i < listings.size(); ++i) {
-    idle.row_steps[i] = stamp.row_steps[i] = step.leaves[i].row_steps;
+    idle.row_steps[i] = stamp.row_steps[i] = given.row_steps[i];
     stamp.tables[i] = listings[i];
     stamp.grid.Add(listings[i].positions, kThreads);
-    if (!idle.form.Has(kCoasts)) continue;
+    if (!idle.history.Has(kCoasts)) continue;
     LeafArrays<T>& leaf = idle.plan.leaves[i];
-    std::swap(leaf.slots[slot_count - 1], leaf.slots[kVelocity]);
-    std::swap(leaf.salts[slot_count], leaf.salts[1 + kVelocity]);
+    std::swap(leaf.slots[given.slot_count - 1], leaf.slots[kVelocity]);
+    std::swap(leaf.salts[given.slot_count], leaf.salts[1 + kVelocity]);
   }
   call.Launch(grid.blocks(), idle);
   call.Launch(stamp.grid.blocks() + static_cast<int>(listings.size()), stamp);
 }
 
-template void CatchUp(Call&, const Step<float>&, const std::vector<Listing>&, int);
-template void CatchUp(Call&, const Step<double>&, const std::vector<Listing>&, int);
+void CatchUp(Call& call) { call.IsDouble() ? CatchUpIn<double>(call) : CatchUpIn<float>(call); }
 
+}  // namespace
 }  // namespace jk::cuda
+
+JK_EXPORT(jk_catch_up, jk::cuda::CatchUp);

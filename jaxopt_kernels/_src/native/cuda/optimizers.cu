@@ -19,17 +19,14 @@ template <typename T>
 void StepLeaves(Call& call, const AnyRule<T>& rule, int slot_count) {
   const Step<T> step(call, slot_count);
   call.Require(step.leaves.size() <= kMaxLeaves, "there are too many leaves for one call");
-  std::vector<Elements> elements;
-  std::vector<Terms> terms;
-  for (const Leaf<T>& leaf : step.leaves) {
-    step.has_terms ? terms.push_back(leaf.terms) : elements.push_back(ElementsOf(leaf));
-  }
-  const std::vector<Listing> listings = ListTables(call, terms);
+  const std::vector<Listing> listings = ListTables(call, step.AllTerms());
   if (!call.IsReady()) return;
 
-  if (!step.has_terms) return RunPasses(call, step, elements, rule);
-  if (step.phase == kCatchUp) return CatchUp(call, step, listings, slot_count);
-  step.by_row ? StepByRow(call, step, listings) : RunPasses(call, step, listings, rule);
+  if (step.by_row) return StepByRow(call, step, listings);
+  if (step.has_terms) return RunPasses(call, step, listings, rule);
+  std::vector<Elements> elements;
+  for (const Leaf<T>& leaf : step.leaves) elements.push_back(ElementsOf(leaf));
+  RunPasses(call, step, elements, rule);
 }
 
 template <typename T, typename Rule>

@@ -41,7 +41,8 @@ struct LeafArrays {
   }
 };
 
-// What a kernel needs of a Step. Each leaf has a cover, and a share of the grid once it is added.
+// What a kernel needs of a call's Leaves. Each leaf has a cover, and a share of the grid once it is
+// added.
 template <typename T, typename Cover>
 struct Plan {
   StepNumbers<T> stand_ins;
@@ -52,7 +53,7 @@ struct Plan {
   LeafArrays<T> leaves[kMaxLeaves] = {};
   Cover covers[kMaxLeaves];
 
-  Plan(const Call& call, const Step<T>& step, const std::vector<Cover>& given)
+  Plan(const Call& call, const Leaves<T>& step, const std::vector<Cover>& given)
       : stand_ins(step),
         numbers(call.Numbers<T>()),
         lr_scales(step.lr_scales),

@@ -1,25 +1,23 @@
 // The operands of an optimizer's kernel. Their Python side is engine/natively.py.
 //
-// Operands: numbers, [noise key], [each leaf's lr_scale], [each leaf's two sums], [two counts of
-// steps, and each leaf's history]; then for each leaf
-//   its parameter, [master], slots, [its rows' steps], gradient, [run starts], [its slices'
-//   scales].
+// Operands: numbers, [noise key], [each leaf's lr_scale], [each leaf's two sums]; then for each
+// leaf
+//   its parameter, [master], slots, gradient, [run starts], [its slices' scales].
 // A gradient is dense; or ascending ids and their rows; or, in a call that goes by row, terms.
-// Results: each leaf's ratio, its two sums in phase kMeasure, or its products in phase kCatchUp;
-// then for each leaf
-//   [parameter, [master]], slots, [its rows' steps], [change], [ratio].
+// Results: each leaf's ratio, or its two sums in phase kMeasure; then for each leaf
+//   [parameter, [master]], slots, [change], [ratio].
 #pragma once
 
 #include <vector>
 
-#include "../math/idling.h"
+#include "../math/element.h"
 #include "../math/rounding.h"
 #include "terms.h"
 
 namespace jk {
 
 // A split leaf's sums must cross between shards, so its step is two calls.
-enum Phase : int64_t { kWhole, kMeasure, kFinish, kCatchUp };
+enum Phase : int64_t { kWhole, kMeasure, kFinish };
 
 enum LeafFlags : int64_t {
   kHasMaster = 1,
@@ -41,7 +39,6 @@ struct Leaf {
   int64_t flags, rows, row_size, id_count = 0, run_count = 0;
   Floats param, grad, slots[kMaxSlots];
   Terms terms;
-  int32_t* row_steps = nullptr;
   int element_slots;
   T *master = nullptr, *change = nullptr, *ratio = nullptr;
   const int32_t* ids = nullptr;
@@ -49,12 +46,10 @@ struct Leaf {
   const uint32_t* run_starts = nullptr;
   const T* slice_scales = nullptr;
   uint32_t salts[1 + kMaxSlots] = {};  // The parameter's, then each slot's.
-  // These two follow from the values of operands, which only a CPU's kernel can read here.
-  uint32_t noise_keys[1 + kMaxSlots] = {};
-  T lr_scale = 1;
-  bool has_other_slots = false;  // Whether the slots are stored in a format other than T.
+  bool has_other_slots = false;        // Whether the slots are stored in a format other than T.
 
-  Leaf(Arguments& call, size_t index, int64_t flags, int slot_count, bool apply, bool catches_up)
+  // Takes its parameter and its state.
+  Leaf(Arguments& call, int64_t flags, int slot_count, bool apply)
       : flags(flags),
         rows(call.NextRows()),
         row_size(call.NextRowSize()),
@@ -74,11 +69,10 @@ struct Leaf {
       call.Require(slots[k].dtype == slots[0].dtype, "a leaf's slots must have one dtype");
     }
     has_other_slots = slots[0].dtype != kDtype<T>;
-    if (catches_up) {
-      const Floats array = call.Input(ffi::S32, rows);
-      call.Overwrite(array);
-      row_steps = static_cast<int32_t*>(array.data);
-    }
+  }
+
+  // Takes its other operands and results.
+  void TakeGradient(Arguments& call, size_t index) {
     if (Has(kHasTerms)) {
       terms = Terms(call, index);
       call.Require(terms.num_rows == rows && terms.row_size == row_size,
@@ -104,64 +98,80 @@ struct Leaf {
 
   int64_t size() const { return param.size; }
   bool Has(LeafFlags flag) const { return flags & flag; }
-  bool Moves(bool apply) const { return change || (apply && lr_scale); }
 };
 
 template <typename T>
 struct StepNumbers {
-  T skip, lr, weight_decay, clip_shrink, clip_factor;
+  T skip = 0, lr = 0, weight_decay = 0, clip_shrink = 1, clip_factor = 1;
+};
 
-  static StepNumbers Of(Arguments& call) {
-    return {T(call.Number("skip")), T(call.Number("lr")), T(call.Number("weight_decay")),
-            T(call.OptionalNumber("clip_shrink").value_or(1)),
-            T(call.OptionalNumber("clip_factor").value_or(1))};
+// The leaves of a call that writes their state, and what they share.
+template <typename T>
+struct Leaves : StepNumbers<T> {
+  int slot_count;
+  bool apply;  // Whether parameters move here.
+  const uint32_t* noise_key = nullptr;
+  const T* lr_scales = nullptr;
+  std::vector<Leaf<T>> leaves;
+
+  Leaves(Arguments& call, int slot_count, bool apply) : slot_count(slot_count), apply(apply) {
+    this->skip = call.Number("skip");
+    const size_t count = call.Options("flags").size(), salts = call.Options("salts").size();
+    call.Require(!salts || salts == count * (1 + slot_count), "each array needs one salt");
+    if (salts) noise_key = call.Input<uint32_t>(1);
+    leaves.reserve(count);
+  }
+
+  Leaf<T>& TakeLeaf(Arguments& call, int64_t flags) {
+    const size_t arrays = 1 + slot_count, first = leaves.size() * arrays;
+    Leaf<T>& leaf = leaves.emplace_back(call, flags, slot_count, apply);
+    if (noise_key) std::copy_n(call.Options("salts").begin() + first, arrays, leaf.salts);
+    return leaf;
+  }
+
+  // These two read an operand, which only a CPU's kernel can do here.
+  T LrScale(size_t i) const { return lr_scales ? lr_scales[i] : 1; }
+  bool Moves(size_t i) const { return leaves[i].change || (apply && LrScale(i) != 0); }
+
+  std::vector<Terms> AllTerms() const {
+    std::vector<Terms> terms;
+    for (const Leaf<T>& leaf : leaves) {
+      if (leaf.Has(kHasTerms)) terms.push_back(leaf.terms);
+    }
+    return terms;
   }
 };
 
 // One call. Check call.Mismatched() before using it.
 template <typename T>
-struct Step : StepNumbers<T> {
-  bool apply, stochastic, by_row, has_terms;
+struct Step : Leaves<T> {
+  bool by_row, has_terms;
   int64_t phase;
-  const uint32_t* noise_key = nullptr;
-  const T *lr_scales = nullptr, *total_sums = nullptr;
-  // In phase kCatchUp: the steps so far, and the step that the listed rows are said to stand at.
-  const int32_t* steps = nullptr;
-  const T* history = nullptr;
-  int64_t history_size = 0;  // Of one leaf.
+  const T* total_sums = nullptr;
   T* summary;
-  int64_t summary_size;  // Of one leaf.
-  std::vector<Leaf<T>> leaves;
 
   Step(Arguments& call, int slot_count)
-      : StepNumbers<T>(StepNumbers<T>::Of(call)),
-        apply(call.Option("apply")),
-        stochastic(call.Options("salts").size() > 0),
+      : Leaves<T>(call, slot_count, call.Option("apply")),
         by_row(call.Option("by_row")),
         has_terms(Terms::CountIn(call) > 0),
         phase(call.Option("phase")) {
-    const auto flags = call.Options("flags"), salts = call.Options("salts");
-    const size_t count = flags.size(), arrays = 1 + slot_count;
-    call.Require(phase >= kWhole && phase <= kCatchUp, "there is no such phase");
-    call.Require(!stochastic || salts.size() == count * arrays, "each array needs one salt");
+    this->lr = call.Number("lr"), this->weight_decay = call.Number("weight_decay");
+    this->clip_shrink = call.OptionalNumber("clip_shrink").value_or(1);
+    this->clip_factor = call.OptionalNumber("clip_factor").value_or(1);
+    const auto flags = call.Options("flags");
+    const size_t count = flags.size();
+    call.Require(phase >= kWhole && phase <= kFinish, "there is no such phase");
     call.Require(!by_row || (slot_count == 1 && phase != kMeasure),
                  "this rule or phase has no form by row");
-    call.Require(has_terms || !(by_row || phase == kCatchUp), "the call needs terms");
-    if (stochastic) noise_key = call.Input<uint32_t>(1);
-    if (call.Option("scaled")) lr_scales = call.Input<T>(count);
+    call.Require(has_terms || !by_row, "the call needs terms");
+    if (call.Option("scaled")) this->lr_scales = call.Input<T>(count);
     if (phase == kFinish) total_sums = call.Input<T>(2 * count);
-    if (phase == kCatchUp) {
-      steps = call.Input<int32_t>(2);
-      history = call.Input<T>(count * (history_size = call.NextRowSize()));
-    }
-    summary_size = phase == kCatchUp ? kFactors * kFactors : phase == kMeasure ? 2 : 1;
-    summary = call.Output<T>(count * summary_size);
-    leaves.reserve(count);
+    summary = call.Output<T>(phase == kMeasure ? 2 * count : count);
     for (size_t i = 0; i < count && call.error().success(); ++i) {
-      Leaf<T>& leaf = leaves.emplace_back(call, i, flags[i], slot_count, apply, phase == kCatchUp);
+      Leaf<T>& leaf = this->TakeLeaf(call, flags[i]);
+      leaf.TakeGradient(call, i);
       call.Require(leaf.Has(kByRow) == by_row && leaf.Has(kHasTerms) == has_terms,
                    "a call's leaves must be of one kind");
-      if (stochastic) std::copy_n(salts.begin() + i * arrays, arrays, leaf.salts);
     }
   }
 };

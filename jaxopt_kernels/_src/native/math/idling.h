@@ -1,4 +1,4 @@
-// What idle steps do to one element. A passage holds the numbers that optimizers/idling.py keeps
+// What idle steps do to one element. A passage holds the numbers that tables/idle_forms.py keeps
 // for the steps that a row has missed, in that order.
 #pragma once
 
@@ -18,7 +18,7 @@ JK_PORTABLE Numbers ReadPassage(const T*& number, int64_t horizon) {
   return BitCast<Numbers>(values);
 }
 
-// What one row has missed. See `missed` in engine/idling.py.
+// What one row has missed. See `missed` in tables/idling.py.
 template <typename T>
 struct Missed {
   uint32_t place;  // Of its passage in the history.
