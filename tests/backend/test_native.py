@@ -182,8 +182,22 @@ def terms_call(results, *, ranks=False, **others):
     return other_call([IDS, X], results, options={"terms": terms.layout()}, work=work, **others)
 
 
+def catch_up_call(slots=1, **options):
+    """One table that fades, with a history of one passage."""
+    written, terms = [*[X] * (1 + slots), IDS], Terms(IDS, X, 4)
+    return {
+        "operands": [np.zeros(2, "i"), np.ones((1, 1, 1), "f"), *written, IDS, X],
+        "results": [np.ones((1, 4, 4), "f"), *written],
+        "numbers": {"skip": 0.0, "eps": 0.0},
+        "options": {"form": 2, "flags": [0], "terms": terms.layout(), "slots": slots} | options,
+        "in_place": {2 + i: 1 + i for i in range(len(written))},
+        "work": cuda.Work([terms]),
+    }
+
+
 WELL_FORMED = {
     **{f"jk_{factory.__name__}": optimizer_call(factory(0.1)) for factory in FACTORIES},
+    "jk_catch_up": catch_up_call(),
     "jk_smooth_l1_sum": other_call([X, X], [ONE], numbers={"beta": 1}),
     "jk_smooth_l1_grad": other_call(
         [X, X], [X], numbers={"beta": 1, "cotangent": 1}, options={"sizes": [1, 1, 8]}
@@ -237,3 +251,20 @@ def test_a_handler_returns_an_error_for_what_does_not_fit(name):
     for fault in faults:
         with pytest.raises(jax.errors.JaxRuntimeError, match="INVALID_ARGUMENT"):
             call(good | fault)
+
+
+@pytest.mark.parametrize(
+    ("given", "problem"),
+    [
+        ({"slots": 0}, "does not fit the slots"),
+        ({"slots": 4}, "too many slots"),
+        ({"form": 0}, "does not fit the slots"),
+        ({"form": 4}, "does not fit the slots"),
+        ({"form": 1}, "history does not fit"),
+    ],
+)
+def test_catching_up_refuses_a_form_that_its_arrays_cannot_serve(given, problem):
+    assert library.why_unavailable(PLATFORM) is None
+    with pytest.raises(jax.errors.JaxRuntimeError, match=problem):
+        call = library.calling(BUILD, lambda: library.call("jk_catch_up", **catch_up_call(**given)))
+        jax.block_until_ready(call())

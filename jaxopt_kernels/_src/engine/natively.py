@@ -25,7 +25,7 @@ class _Phase(enum.IntEnum):
     WHOLE = 0
     MEASURE = 1
     FINISH = 2
-    CATCH_UP = 3
+    CATCH_UP = 3  # Is a kernel of its own: native/ffi/catch_up.h.
 
 
 def obstacle(leaf: Stored, placement: Placement, axis_name: AxisName) -> str | None:
@@ -98,6 +98,9 @@ def catch_up(
     idling, call = step.rule.idling(), _Call(step, leaves, None)
     assert idling is not None
     call.options["form"] = idling.form | Form.GIVES_PRODUCTS * visit.measures
+    call.options["slots"] = len(step.rule.slots())
+    if call.options["scaled"]:  # The history has the rates.
+        call.shared.pop()
     steps = jnp.stack([visit.steps, visit.steps if visit.stamp is None else visit.stamp])
     outcomes, (products, _) = call(
         _Phase.CATCH_UP, [leaf.slots for leaf in leaves], steps, visit.history
@@ -183,7 +186,7 @@ class _Call:
         measured = [leaf for leaf in self.leaves if leaf.traits.has_ratio]
         sums = FACTORS * (FACTORS + 1) // 2 if catches_up else 2 * bool(measured)
         summary, *arrays = library.call(
-            f"jk_{self.step.rule.name}",
+            "jk_catch_up" if catches_up else f"jk_{self.step.rule.name}",
             operands,
             results,
             numbers=self.numbers,
