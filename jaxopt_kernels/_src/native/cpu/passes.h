@@ -1,7 +1,7 @@
 // Orders a rule's passes over all leaves of one call.
 //
-// A leaf without a trust ratio takes one pass. One with a ratio is measured and then moved. Slots
-// in another format are rounded last, so both of those passes advance them, and the second stores.
+// A leaf without a trust ratio takes one pass. One with a ratio is measured and then moved. Unless
+// its slots are exact, both of those passes advance them, and only the second stores.
 #pragma once
 
 #include "storage.h"
@@ -51,7 +51,7 @@ class Passes {
 
  private:
   bool HasRatio(const Leaf<T>& leaf) const { return measuring_ && leaf.Has(kHasRatio); }
-  bool AdvancesLast(const Leaf<T>& leaf) const { return !HasRatio(leaf) || leaf.has_other_slots; }
+  bool AdvancesLast(const Leaf<T>& leaf) const { return !HasRatio(leaf) || !leaf.has_exact_slots; }
 
   // A leaf moves as soon as it is measured, and from its end, which is what the caches still hold.
   void Plan(size_t i) {

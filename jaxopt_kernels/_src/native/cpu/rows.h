@@ -13,12 +13,14 @@ __attribute__((always_inline)) inline void PrefetchLeafRow(const Leaf<T>& leaf, 
   auto fetch = [=](const void* array, int64_t bytes) __attribute__((always_inline)) {
     PrefetchRow(static_cast<const char*>(array) + id * bytes, std::min(bytes, most_bytes));
   };
-  fetch(leaf.param.data, leaf.row_size * leaf.param.ElementBytes());
-  if (leaf.master) fetch(leaf.master, leaf.row_size * sizeof(T));
-  for (int k = 0; k < leaf.element_slots; ++k) {
-    fetch(leaf.slots[k].data, leaf.row_size * leaf.slots[k].ElementBytes());
-  }
-  if (leaf.Has(kByRow)) fetch(leaf.slots[0].data, leaf.slots[0].ElementBytes());
+  auto fetch_row = [=, size = leaf.row_size](const Storage& storage)
+                       __attribute__((always_inline)) {
+                         fetch(storage.first, size * storage.first_bytes);
+                         if (storage.second) fetch(storage.second, size * storage.second_bytes);
+                       };
+  fetch_row(leaf.param);
+  for (int k = 0; k < leaf.element_slots; ++k) fetch_row(leaf.slots[k]);
+  if (leaf.Has(kByRow)) fetch(leaf.slots[0].first, leaf.slots[0].first_bytes);
 }
 
 // The processor finds the pages of several rows at once only if they are asked for together.

@@ -35,8 +35,7 @@ void StepByRow(Call& call, const Step<T>& step) {
       }
       for (int64_t k = 0; k < count; ++k) {
         const int64_t id = groups.Id(first + k);
-        T s = FoldLanes(squares[k]) / leaf.row_size;
-        leaf.slots[0].AsStored([&](const auto* x) { s += T(Widen(x[id])); });
+        const T s = FoldLanes(squares[k]) / leaf.row_size + moving.LoadByRow(0, id);
         moving.StoreByRow(0, id, s);
         scales[k] = rule.root.Scaled(1, s);
       }

@@ -34,7 +34,7 @@ template <typename T>
 void Finish(const Step<T>& step) {
   for (size_t i = 0; i < step.leaves.size(); ++i) {
     const Leaf<T>& leaf = step.leaves[i];
-    if (leaf.change && step.skip) std::fill_n(leaf.change, leaf.size(), 0);
+    if (leaf.change && step.skip) std::fill_n(static_cast<T*>(leaf.change), leaf.size(), 0);
     if (leaf.ratio) *leaf.ratio = step.summary[i];
   }
 }

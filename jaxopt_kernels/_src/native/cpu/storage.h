@@ -1,4 +1,4 @@
-// Reads a leaf into tiles and writes it back: masters, 16-bit formats, rounding and sparse rows.
+// Reads a leaf into tiles and writes it back: each storage format, clipping and sparse rows.
 #pragma once
 
 #include <utility>
@@ -17,13 +17,36 @@ struct alignas(64) NegativeZeros {
   }
 };
 
+// The elements of a parameter or a slot, from `at` on.
+template <typename Format>
+struct Arrays {
+  void *first, *second;
+  int64_t at;
+
+  Arrays(Format, const Storage& storage, int64_t at)
+      : first(storage.first), second(storage.second), at(at) {}
+
+  Format Get(int64_t i) const {
+    Format x;
+    x.first = static_cast<decltype(x.first)*>(first)[at + i];
+    if constexpr (Format::kArrays > 1) x.second = static_cast<decltype(x.second)*>(second)[at + i];
+    return x;
+  }
+
+  template <int kArrays = Format::kArrays>
+  void Set(int64_t i, Format x) const {
+    static_cast<decltype(x.first)*>(first)[at + i] = x.first;
+    if constexpr (kArrays > 1) static_cast<decltype(x.second)*>(second)[at + i] = x.second;
+  }
+};
+
 // What a pass over a leaf does.
 struct Pass {
   bool measures;  // Then converted slots are not written back.
   bool reads_param;
   bool reads_grad;
   bool moves;
-  bool checks_master;
+  bool may_be_edited;  // False once an earlier pass has found no edits.
 };
 
 // Converting is compiled once, in storage.cc, and not into every loop that walks.
@@ -32,7 +55,7 @@ class TileWalk {
  public:
   TileWalk(int32_t max_isa, const Leaves<T>& step, size_t index, Pass pass, T ratio = 1);
 
-  // Calls work(tile) for each tile of the chunk. Returns whether any master was out of date.
+  // Calls work(tile) for each tile of the chunk. Returns whether it found an edit to a parameter.
   template <typename Work>
   bool Over(const Chunk& chunk, const Work& work) {
     if (leaf_.ids) {
@@ -66,15 +89,19 @@ class TileWalk {
     return edited_;
   }
 
-  // Sets the value that a slot by row has for this row.
-  void StoreByRow(int slot, int64_t id, T value) const {
-    leaf_.slots[slot].AsStored([&](auto* x) {
-      using Stored = Pointee<decltype(x)>;
-      x[id] = Narrow<Stored>(value);
-      if constexpr (sizeof(Stored) == 2) {
-        const uint32_t noise = Noise(noise_keys_[1 + slot], IndexInWhole(id * leaf_.row_size));
-        if (step_.noise_key) x[id] = Stored(StochasticBits<Stored>(value, noise));
-      }
+  // The value that a slot by row has for one row.
+  T LoadByRow(int k, int64_t id) const {
+    T value = 0;
+    leaf_.slots[k].template WithFormat<T, kSlot>(
+        [&](auto format) { value = Arrays(format, leaf_.slots[k], id).Get(0).Load(); });
+    return value;
+  }
+
+  void StoreByRow(int k, int64_t id, T value) const {
+    leaf_.slots[k].template WithFormat<T, kSlot>([&](auto format) {
+      const uint32_t index = leaf_.runs.IndexInWhole(id * leaf_.row_size);
+      Arrays(format, leaf_.slots[k], id)
+          .Set(0, format.Store(value, Noise(noise_keys_[1 + k], index)));
     });
   }
 
@@ -83,20 +110,14 @@ class TileWalk {
 
   // Where nothing is converted, a tile is the arrays themselves.
   void PointAt(const T* grad) {
-    T* param = static_cast<T*>(leaf_.param.data) + at_;
+    T* param = static_cast<T*>(leaf_.param.first) + at_;
     for (int k = 0; k < leaf_.element_slots; ++k) {
-      tile_.slots[k] = static_cast<T*>(leaf_.slots[k].data) + at_;
+      tile_.slots[k] = static_cast<T*>(leaf_.slots[k].first) + at_;
     }
     tile_.size = size_, tile_.g = grad, tile_.moved = param;
     if (pass_.reads_param) tile_.p = tile_.start = param;
     if (leaf_.Has(kDecays)) tile_.decayed = tile_.p;
   }
-
-  // An element's index in the whole leaf, modulo 2³².
-  uint32_t IndexInWhole(int64_t i) const {
-    return leaf_.run_starts ? leaf_.run_starts[i / RunSize()] + i % RunSize() : i;
-  }
-  int64_t RunSize() const { return leaf_.size() / leaf_.run_count; }
 
   bool RoundsGradient() const {
     return leaf_.Has(kIsClipped) && leaf_.Has(kRoundsClipped) && leaf_.grad.Is16Bit();
@@ -110,11 +131,11 @@ class TileWalk {
 
   void Convert(const T* grad);
   void ConvertBack();
-  template <typename Value>
-  void Store(const Floats& array, bool stochastic, int key_index, Value value) const;
+  template <Role kRole>
+  T* Load(const Storage& storage, T* buffer);
+  template <typename Format, typename Value>
+  void Store(Arrays<Format> arrays, uint32_t key, Value value) const;
   void FindIndices();
-  T* Widened(const Floats& array, T* buffer) const;
-  const T* Master();
   const T* Spread();
   void AskAhead();
 
@@ -130,7 +151,7 @@ class TileWalk {
   bool edited_ = false;
   alignas(64) T weights_[kTileSize], grad_[kTileSize], change_[kTileSize];
   alignas(64) T slots_[kMaxSlots][kTileSize];
-  alignas(64) uint32_t indices_[kTileSize];
+  alignas(64) uint32_t indices_[kTileSize];  // In the whole leaf. Set only where noise is used.
 };
 
 }  // namespace jk

@@ -15,9 +15,9 @@ inline constexpr int64_t kPrefetchDistance = kTileSize;
 struct Ahead {
   uintptr_t address, element_bytes;
 
-  template <typename Stored>
-  static Ahead Of(const Stored* x) {
-    return {reinterpret_cast<uintptr_t>(x) + kPrefetchDistance * sizeof(Stored), sizeof(Stored)};
+  static Ahead Of(const void* array, uintptr_t element_bytes, int64_t at = 0) {
+    return {reinterpret_cast<uintptr_t>(array) + (at + kPrefetchDistance) * element_bytes,
+            element_bytes};
   }
 
   // Inlined at once, or GCC would drop the call as having no effect.
@@ -39,7 +39,7 @@ struct Tile : TileNumbers<T> {
   static constexpr bool kStoresWhileMeasuring = true;
   const T *p, *g, *decayed, *start;
   T *slots[kMaxSlots], *moved;
-  Ahead ahead[3 + kMaxSlots];  // The parameter, its master, its gradient and its slots.
+  Ahead ahead[3 + kMaxSlots];  // The parameter's two arrays, its gradient and its slots.
 
   Element<T> At(int64_t i) const {
     return {g[i] * this->clip_shrink * this->clip_factor, this->weight_decay * decayed[i],
@@ -59,6 +59,7 @@ struct Tile : TileNumbers<T> {
 // memory, so it converts in the rule's own loop, where the noise is made while the divider works.
 template <typename T>
 struct SixByteTile : TileNumbers<T> {
+  using Format = Stochastic<BFloat16>;
   static constexpr int kWidth = 2 * kLanes;
   static constexpr bool kStoresWhileMeasuring = false;
   BFloat16 *p, *slots[kMaxSlots];
@@ -72,18 +73,18 @@ struct SixByteTile : TileNumbers<T> {
     return {Widen(g[i]) * this->clip_shrink * this->clip_factor, decays != 0 ? decay : -T(0),
             this->lr};
   }
-  T Param(int64_t i) const { return Widen(p[i]); }
-  T Slot(int k, int64_t i) const { return Widen(slots[k][i]); }
+  T Param(int64_t i) const { return Format{p[i]}.Load(); }
+  T Slot(int k, int64_t i) const { return Format{slots[k][i]}.Load(); }
   void SetSlot(int k, int64_t i, T value) const { slots[k][i] = Rounded(1 + k, i, value); }
-  void Move(int64_t i, T change) const { p[i] = Rounded(0, i, Param(i) + change); }
+  void Move(int64_t i, T change) const { p[i] = Rounded(0, i, Format::Moved(Param(i), change)); }
 
   BFloat16 Rounded(int k, int64_t i, T value) const {
-    return BFloat16(StochasticBits<BFloat16>(value, Noise(keys[k], indices[i])));
+    return Format::Store(value, Noise(keys[k], indices[i])).first;
   }
 
   __attribute__((always_inline)) void Prefetch(int slot_count, int64_t i) const {
-    Ahead::Of(p).Fetch(i), Ahead::Of(g).Fetch(i);
-    for (int k = 0; k < slot_count; ++k) Ahead::Of(slots[k]).Fetch(i);
+    Ahead::Of(p, sizeof(*p)).Fetch(i), Ahead::Of(g, sizeof(*g)).Fetch(i);
+    for (int k = 0; k < slot_count; ++k) Ahead::Of(slots[k], sizeof(*p)).Fetch(i);
   }
 };
 

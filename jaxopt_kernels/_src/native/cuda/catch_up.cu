@@ -31,7 +31,7 @@ struct Idle {
     if (plan.IsSkipped()) return;
     const Share share = plan.grid.Find(block);
     const Listing& table = plan.covers[share.leaf];
-    const Storage<T> leaf(plan, share.leaf);
+    const BlockLeaf<T> leaf(plan, share.leaf);
     const T eps = LookUp(history.eps, plan.numbers);
     shared.Gather([&](int thread, T* sums) {
       table.ForEachPlace<T>(
@@ -152,9 +152,8 @@ void CatchUpIn(Call& call) {
     stamp.tables[i] = listings[i];
     stamp.grid.Add(listings[i].positions, kThreads);
     if (!idle.history.Has(kCoasts)) continue;
-    LeafArrays<T>& leaf = idle.plan.leaves[i];
+    LeafArrays& leaf = idle.plan.leaves[i];
     std::swap(leaf.slots[given.slot_count - 1], leaf.slots[kVelocity]);
-    std::swap(leaf.salts[given.slot_count], leaf.salts[1 + kVelocity]);
   }
   call.Launch(grid.blocks(), idle);
   call.Launch(stamp.grid.blocks() + static_cast<int>(listings.size()), stamp);

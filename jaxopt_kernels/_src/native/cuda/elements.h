@@ -8,15 +8,14 @@ namespace jk::cuda {
 
 struct Elements {
   static constexpr int64_t kLeastShare = kDenseShare;
-  Array values;
+  Storage values;
   int64_t count = 0;
   bool packs = false, is_sparse = false;
   const int32_t* ids = nullptr;
   int64_t id_count = 0, row_size = 0;
 
   Elements() = default;
-  explicit Elements(const Floats& dense)
-      : values(dense), count(dense.size), packs(values.Packs()) {}
+  explicit Elements(const Floats& dense) : values(dense), count(dense.size), packs(Packs(values)) {}
 
   JK_PORTABLE int64_t size() const { return count; }
 
@@ -27,10 +26,10 @@ struct Elements {
     share.ForEachPack<T>(count, packs, thread, [&](auto width, int64_t at) {
       constexpr int V = decltype(width)::value;
       visit(width, at, [&] {
-        if (!is_sparse) return values.Load<T, V>(at);
+        if (!is_sparse) return LoadPack<T, V>(values, at);
         const int64_t row = at / row_size, place = LowerBound(ids, near, row);
         if (place >= near.end || ids[place] != row) return Pack<T, V>{};
-        return values.Load<T, V>(at + (place - row) * row_size);
+        return LoadPack<T, V>(values, at + (place - row) * row_size);
       });
     });
   }

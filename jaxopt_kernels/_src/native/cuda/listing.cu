@@ -24,7 +24,7 @@ struct TileSums {
         Pack<T, V> sum{};
         length == kTile ? table.AddTerms(sum, parts, column)
                         : table.AddTiles(sum, table.tiles, parts, column);
-        static_cast<Pack<T, V>*>(length == kTile ? table.tiles : table.large_tiles)[i / V] = sum;
+        StorePack(length == kTile ? table.tiles : table.large_tiles, i, sum);
       });
     });
   }
@@ -50,13 +50,12 @@ std::vector<Listing> ListTables(Call& call, const std::vector<Terms>& tables) {
   for (size_t i = 0; i < tables.size() && call.error().success(); ++i) {
     const Terms& terms = tables[i];
     Listing& table = listings[i];
-    table.values = Array(terms.values), table.sources = terms.sources,
-    table.weights = terms.weights;
-    table.row_size = terms.row_size, table.stride = terms.stride,
-    table.value_rows = terms.value_rows;
+    table.values = Storage(terms.values), table.value_rows = terms.value_rows;
+    table.sources = terms.sources, table.weights = terms.weights;
+    table.row_size = terms.row_size, table.stride = terms.stride;
     table.num_rows = terms.num_rows, table.positions = terms.id_count, table.count = terms.count;
     table.packs =
-        table.values.Packs() && terms.row_size % kPackSize == 0 && terms.stride % kPackSize == 0;
+        Packs(table.values) && terms.row_size % kPackSize == 0 && terms.stride % kPackSize == 0;
     if (!terms.has_ids || !terms.id_count) continue;
     table.keys = keys + place, table.order = order + place;
     table.first_key = first_keys[i], table.first_place = place;

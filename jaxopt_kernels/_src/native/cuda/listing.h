@@ -20,7 +20,7 @@ inline constexpr int64_t kTile = 32;
 
 struct Listing {
   static constexpr int64_t kLeastShare = kRowShare;
-  Array values;
+  Storage values;
   const uint32_t *keys = nullptr, *order = nullptr;  // Null without ids: a position is its row.
   const int32_t* sources = nullptr;
   const float* weights = nullptr;
@@ -71,7 +71,7 @@ struct Listing {
       uint32_t terms[kAtOnce];
       int32_t rows[kAtOnce];
       float scales[kAtOnce];
-      Fetched<V> fetched[kAtOnce] = {};
+      StoredPack<T, V, kGradient> fetched[kAtOnce];
       ForEachIndex<kAtOnce>([&](int k) {
         const int64_t position = first + k;
         terms[k] = position >= range.end ? count : order ? order[position] - first_place : position;
@@ -82,11 +82,11 @@ struct Listing {
       });
       auto is_read = [&](int k) { return rows[k] >= 0 && rows[k] < value_rows; };
       ForEachIndex<kAtOnce>([&](int k) {
-        if (is_read(k)) fetched[k] = values.Fetch<V>(rows[k] * stride + column);
+        if (is_read(k)) fetched[k].Fetch(values, rows[k] * stride + column);
       });
       ForEachIndex<kAtOnce>([&](int k) {
         if (!is_read(k)) return;
-        const Pack<T, V> x = values.Widened<T>(fetched[k]);
+        const Pack<T, V> x = fetched[k].Load(values);
         ForEachIndex<V>([&](int e) { sum[e] += T(scales[k]) * x[e]; });
       });
     }

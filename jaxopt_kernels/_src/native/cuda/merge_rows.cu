@@ -33,7 +33,7 @@ struct RowSums {
         Pack<T, V> sum{};
         if (position >= 0) sum = table.Sum<T, V>(position, column);
         if (bag_length) table.AddTerms(sum, {row * bag_length, (row + 1) * bag_length}, column);
-        Array(sums).Store(at, sum);
+        StorePack(sums, at, sum);
       });
     });
   }
@@ -67,7 +67,7 @@ void WriteSums(Call& call, const Terms& terms, bool merges) {
 
   SumTiles<T>(call, listings);
   kernel.table = listings[0];
-  kernel.table.packs &= terms.row_size && Array(kernel.sums).Packs();
+  kernel.table.packs &= terms.row_size && IsAligned(kernel.sums, kPackSize * sizeof(T));
   kernel.grid.Add(kernel.rows * std::max<int64_t>(terms.row_size, 1), kRowShare);
   call.Launch(kernel.grid.blocks(), kernel);
 }

@@ -1,7 +1,7 @@
 // Moves a few neighbouring elements of an array, in any format, with one instruction.
 #pragma once
 
-#include "../math/rounding.h"
+#include "../ffi/storage.h"
 #include "device.h"
 
 namespace jk::cuda {
@@ -27,113 +27,99 @@ JK_DEVICE void ForEachIndex(const Visit& visit) {
   for (int e = 0; e < V; ++e) visit(e);
 }
 
-// Elements as they are stored. A thread fetches all its arrays before it looks into any, so that
-// their loads overlap although their formats are known only at run time.
-template <int V>
-struct Fetched {
-  uint32_t words[V == 1 ? 2 : V];
+template <typename Stored, int V>
+JK_DEVICE void StorePack(void* array, int64_t at, const Pack<Stored, V>& x) {
+  static_cast<Pack<Stored, V>*>(array)[at / V] = x;
+}
 
-  JK_DEVICE uint32_t Half(int e) const { return words[e / 2] >> e % 2 * 16 & 0xFFFF; }
-};
+// Whether these arrays can be moved in packs. Otherwise they are moved one element at a time.
+inline bool Packs(const Storage& x) {
+  auto fits = [](void* array, size_t bytes) {
+    return !array || IsAligned(array, kPackSize * bytes);
+  };
+  return x.dtype != ffi::F64 && fits(x.first, x.first_bytes) && fits(x.second, x.second_bytes);
+}
 
-struct Array {
-  void* data = nullptr;
-  ffi::DataType dtype = ffi::F32;
-
-  Array() = default;
-  explicit Array(const Floats& array) : data(array.data), dtype(array.dtype) {}
-  template <typename T>
-  JK_PORTABLE explicit Array(T* data) : data(data), dtype(kDtype<T>) {}
-
-  JK_PORTABLE bool Is16Bit() const { return dtype == ffi::BF16 || dtype == ffi::F16; }
-  // Otherwise it is moved one element at a time.
-  bool Packs() const {
-    return dtype != ffi::F64 && IsAligned(data, kPackSize * (Is16Bit() ? 2 : 4));
+// V elements as they are stored, or zeros. A thread fetches all its arrays before it looks into
+// any, so that their loads overlap although their formats are known only at run time.
+template <typename T, int V, Role kRole>
+class StoredPack {
+ public:
+  JK_DEVICE StoredPack& Fetch(const Storage& storage, int64_t at) {
+    WithFormat(storage, [&](auto x) {
+      FetchWords<sizeof(x.first)>(storage.first, at, first_);
+      if constexpr (decltype(x)::kArrays > 1)
+        FetchWords<sizeof(x.second)>(storage.second, at, second_);
+    });
+    return *this;
   }
 
-  // Calls use(a value of the stored type).
-  template <typename Use>
-  JK_DEVICE void As16Bit(const Use& use) const {
-    dtype == ffi::BF16 ? use(BFloat16()) : use(Float16());
-  }
-
-  template <int V>
-  JK_DEVICE Fetched<V> Fetch(int64_t at) const {
-    Fetched<V> fetched{};
-    auto load = [&](auto words) {
-      words = Place<decltype(words)>(at / V);
-      ForEachIndex<sizeof(words) / sizeof(words[0])>([&](int k) { fetched.words[k] = words[k]; });
-    };
-    if (Is16Bit()) {
-      load(std::conditional_t<V == 1, Pack<uint16_t, 1>, Pack<uint32_t, kPackSize / 2>>());
-    } else if (V > 1 || dtype == ffi::F32) {
-      load(Pack<uint32_t, V>());
-    } else {
-      load(Pack<uint32_t, 2>());
-    }
-    return fetched;
-  }
-
-  template <typename T, int V>
-  JK_DEVICE Pack<T, V> Widened(const Fetched<V>& fetched) const {
-    Pack<T, V> x;
-    if (Is16Bit()) {
-      As16Bit([&](auto type) {
-        ForEachIndex<V>([&](int e) { x[e] = Widen(decltype(type)(fetched.Half(e))); });
+  JK_DEVICE Pack<T, V> Load(const Storage& storage) const {
+    Pack<T, V> values{};
+    WithFormat(storage, [&](auto x) {
+      ForEachIndex<V>([&](int e) {
+        x.first = Get<decltype(x.first)>(first_, e);
+        if constexpr (decltype(x)::kArrays > 1) x.second = Get<decltype(x.second)>(second_, e);
+        values[e] = T(x.Load());
       });
-    } else if (V > 1 || dtype == ffi::F32) {
-      ForEachIndex<V>([&](int e) { x[e] = BitCast<float>(fetched.words[e]); });
-    } else {
-      x[0] = static_cast<T>(BitCast<double>(uint64_t{fetched.words[1]} << 32 | fetched.words[0]));
-    }
-    return x;
+    });
+    return values;
   }
 
-  template <typename T, int V>
-  JK_DEVICE Pack<T, V> Load(int64_t at) const {
-    return Widened<T>(Fetch<V>(at));
-  }
-
-  // Rounds to nearest.
-  template <typename T, int V>
-  JK_DEVICE void Store(int64_t at, const Pack<T, V>& x) const {
-    if (Is16Bit()) {
-      Store16<V>(at, [&](auto type, int e) { return RoundedBits<decltype(type)>(float(x[e])); });
-    } else if (V > 1 || dtype == ffi::F32) {
-      Pack<uint32_t, V> words;
-      ForEachIndex<V>([&](int e) { words[e] = BitCast<uint32_t>(float(x[e])); });
-      Place<decltype(words)>(at / V) = words;
-    } else {
-      const uint64_t bits = BitCast<uint64_t>(double(x[0]));
-      Place<Pack<uint32_t, 2>>(at) = {uint32_t(bits), uint32_t(bits >> 32)};
-    }
-  }
-
-  // Sets each element to bits(a value of the stored type, its index in the pack).
-  template <int V, typename Bits>
-  JK_DEVICE void Store16(int64_t at, const Bits& bits) const {
-    As16Bit([&](auto type) {
-      Pack<uint16_t, V> halves;
-      ForEachIndex<V>([&](int e) { halves[e] = static_cast<uint16_t>(bits(type, e)); });
-      Place<decltype(halves)>(at / V) = halves;
+  // Stores value(the format, e) as element e, with the noise of the leaf's elements from `element`
+  // on. A format that has no use for noise makes none.
+  template <typename Value>
+  static JK_DEVICE void Store(const Storage& storage, int64_t at, uint32_t call_key,
+                              const Runs& runs, int64_t element, const Value& value) {
+    WithFormat(storage, [&](auto format) {
+      const uint32_t key = FoldIn(call_key, storage.salt), index = runs.IndexInWhole(element);
+      decltype(format) x[V];
+      ForEachIndex<V>([&](int e) { x[e] = format.Store(value(format, e), Noise(key, index + e)); });
+      auto store = [&](void* array, const auto& part) {
+        Pack<decltype(part(0)), V> pack;
+        ForEachIndex<V>([&](int e) { pack[e] = part(e); });
+        StorePack(array, at, pack);
+      };
+      store(storage.first, [&](int e) { return x[e].first; });
+      if constexpr (decltype(format)::kArrays > 1)
+        store(storage.second, [&](int e) { return x[e].second; });
     });
   }
 
-  // Each element as it would be stored in this 16-bit format.
-  template <typename T, int V>
-  JK_DEVICE Pack<T, V> Rounded(Pack<T, V> x) const {
-    As16Bit([&](auto type) {
-      ForEachIndex<V>([&](int e) { x[e] = Widen(Narrow<decltype(type)>(float(x[e]))); });
+  template <typename Use>
+  static JK_DEVICE void WithFormat(const Storage& storage, const Use& use) {
+    storage.WithFormat<T, kRole>([&](auto format) {
+      if constexpr (V == 1 || sizeof(format.first) < sizeof(double)) use(format);  // See Packs.
     });
-    return x;
   }
 
  private:
-  template <typename Words>
-  JK_DEVICE Words& Place(int64_t index) const {
-    return static_cast<Words*>(data)[index];
+  template <int kBytes>
+  static JK_DEVICE void FetchWords(const void* array, int64_t at, uint32_t* words) {
+    using Word = std::conditional_t<V * kBytes == 2, uint16_t, uint32_t>;
+    constexpr int kWords = V * kBytes / sizeof(Word);
+    const auto pack = static_cast<const Pack<Word, kWords>*>(array)[at / V];
+    ForEachIndex<kWords>([&](int k) { words[k] = pack[k]; });
   }
+
+  template <typename Stored>
+  static JK_DEVICE Stored Get(const uint32_t* words, int e) {
+    if constexpr (sizeof(Stored) == 2) {
+      return Stored(words[e / 2] >> e % 2 * 16 & 0xFFFF);
+    } else if constexpr (sizeof(Stored) == 4) {
+      return BitCast<Stored>(words[e]);
+    } else {
+      return BitCast<Stored>(uint64_t{words[1]} << 32 | words[0]);
+    }
+  }
+
+  uint32_t first_[V == 1 ? 2 : V] = {}, second_[V] = {};
 };
+
+template <typename T, int V, Role kRole = kGradient>
+JK_DEVICE Pack<T, V> LoadPack(const Storage& storage, int64_t at) {
+  return StoredPack<T, V, kRole>().Fetch(storage, at).Load(storage);
+}
 
 // Calls use(Width). Only float32 arithmetic is worth a second copy of each loop.
 template <typename T, typename Use>

@@ -1,7 +1,7 @@
 // A rule's launches over all leaves of one call: measure, conclude, and finish.
 //
-// Only a leaf with a trust ratio is measured. Slots in another format are rounded last, so both of
-// its passes advance them, and the second stores.
+// Only a leaf with a trust ratio is measured. Unless its slots are exact, both of its passes
+// advance them, and only the second stores.
 #include "conclude.h"
 #include "steps.h"
 
@@ -37,9 +37,9 @@ struct Measure {
   JK_DEVICE void operator()(int block, Shared& shared) const {
     if (plan.IsSkipped()) return;
     const Share share = plan.grid.Find(block);
-    const Storage<T> leaf(plan, share.leaf);
+    const BlockLeaf<T> leaf(plan, share.leaf);
     const Adam<T> rule = LookUpAll(stand_in, plan.numbers);
-    const bool stores = !plan.leaves[share.leaf].has_other_slots;
+    const bool stores = plan.leaves[share.leaf].has_exact_slots;
     shared.Gather([&](int thread, T* sums) {
       auto visit = [&](auto width, int64_t at, const auto& gradient) {
         constexpr int V = decltype(width)::value;
@@ -69,8 +69,8 @@ struct Finish {
   JK_DEVICE void operator()(int block, Shared&) const {
     // From the end, which the cache still holds if the leaves were just read.
     const Share share = plan.grid.Find(plan.grid.blocks() - 1 - block);
-    const LeafArrays<T>& arrays = plan.leaves[share.leaf];
-    const Storage<T> leaf(plan, share.leaf, ratios[share.leaf]);
+    const LeafArrays& arrays = plan.leaves[share.leaf];
+    const BlockLeaf<T> leaf(plan, share.leaf, ratios[share.leaf]);
     const bool skipped = plan.IsSkipped(), advances = advances_leaf[share.leaf];
     const bool reads_param = leaf.moves() || (decay_enters_slots && arrays.Has(kDecays));
     if (skipped ? !arrays.change : !advances && !leaf.moves()) return;
@@ -78,7 +78,7 @@ struct Finish {
     auto visit = [&](auto width, int64_t at, const auto& gradient) {
       constexpr int V = decltype(width)::value;
       Pack<T, V> change{};
-      if (skipped) return Array(arrays.change).Store(at, change);
+      if (skipped) return StorePack(arrays.change, at, change);
       auto values = leaf.template Read<V, kMaxSlots>(
           at, reads_param, [&] { return advances ? gradient() : Pack<T, V>{}; });
       WithRule(stand_in, plan.numbers, [&](const auto& rule) {
@@ -105,7 +105,7 @@ void RunPasses(Call& call, const Step<T>& step, std::vector<Cover> covers, const
   bool advances[kMaxLeaves] = {}, reads_gradient = step.phase != kFinish;
   for (int i = 0; i < count; ++i) {
     conclude.has_ratio[i] = adam && step.leaves[i].Has(kHasRatio);
-    reads_gradient |= advances[i] = !conclude.has_ratio[i] || step.leaves[i].has_other_slots;
+    reads_gradient |= advances[i] = !conclude.has_ratio[i] || !step.leaves[i].has_exact_slots;
     const bool measures = conclude.has_ratio[i] && step.phase != kFinish;
     conclude.measured.Add(measures ? covers[i].size() : 0, Cover::kLeastShare);
   }

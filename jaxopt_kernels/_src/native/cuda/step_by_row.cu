@@ -36,8 +36,8 @@ struct ByRow {
   template <int V>
   JK_DEVICE void StepRows(int index, Range positions, Shared& shared) const {
     const Listing& table = plan.covers[index];
-    const LeafArrays<T>& arrays = plan.leaves[index];
-    const Storage<T> leaf(plan, index);
+    const LeafArrays& arrays = plan.leaves[index];
+    const BlockLeaf<T> leaf(plan, index);
     const Adagrad<T> rule = LookUpAll(stand_in, plan.numbers);
     const int lanes = LanesOf(table);
     auto row_of = [&](int thread) {
@@ -57,7 +57,7 @@ struct ByRow {
     if (plan.IsSkipped()) {
       return EachThread([&](int thread) {
         for_each_pack(thread, [&](int64_t at, bool, const auto&) {
-          if (arrays.change) Array(arrays.change).Store(at, Pack<T, V>{});
+          if (arrays.change) StorePack(arrays.change, at, Pack<T, V>{});
         });
       });
     }
@@ -78,7 +78,7 @@ struct ByRow {
       if (row < 0) return;
       T squares = 0;
       for (int lane = 0; lane < lanes; ++lane) squares += shared.squares[thread + lane];
-      Pack<T, 1> s = arrays.slots[0].template Load<T, 1>(row);
+      Pack<T, 1> s = LoadPack<T, 1, kSlot>(arrays.slots[0], row);
       s[0] += squares / table.row_size;
       leaf.WriteSlot(0, row, row * table.row_size, s);
       shared.scales[thread / lanes] = rule.root.Scaled(1, s[0]);

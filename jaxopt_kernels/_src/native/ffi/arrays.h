@@ -18,7 +18,7 @@ struct Floats {
   ffi::DataType dtype = ffi::F32;
   int64_t size = 0;
 
-  JK_PORTABLE bool Is16Bit() const { return dtype == ffi::BF16 || dtype == ffi::F16; }
+  bool Is16Bit() const { return dtype == ffi::BF16 || dtype == ffi::F16; }
   int64_t ElementBytes() const { return Is16Bit() ? 2 : dtype == ffi::F64 ? 8 : 4; }
 
   // Each calls use(pointer) with a pointer of the stored type.

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "../math/element.h"
-#include "../math/rounding.h"
+#include "storage.h"
 #include "terms.h"
 
 namespace jk {
@@ -34,41 +34,50 @@ enum LeafFlags : int64_t {
   kScalesSlices = 2048,  // Its lr_scale is a vector along axis 0. Only for a CPU.
 };
 
-template <typename T>
-struct Leaf {
-  int64_t flags, rows, row_size, id_count = 0, run_count = 0;
-  Floats param, grad, slots[kMaxSlots];
-  Terms terms;
-  int element_slots;
-  T *master = nullptr, *change = nullptr, *ratio = nullptr;
-  const int32_t* ids = nullptr;
-  // A shard is equally long runs of the whole leaf. Noise follows the index in the whole.
-  const uint32_t* run_starts = nullptr;
-  const T* slice_scales = nullptr;
-  uint32_t salts[1 + kMaxSlots] = {};  // The parameter's, then each slot's.
-  bool has_other_slots = false;        // Whether the slots are stored in a format other than T.
+// What a kernel writes of a leaf. A CUDA launch carries a copy.
+struct LeafArrays {
+  Storage param, slots[kMaxSlots];
+  Runs runs;
+  void* change = nullptr;
+  uint32_t flags = 0;
+  // Whether a step can go on from slots that it has stored. Otherwise it stores them last.
+  bool has_exact_slots = true;
 
-  // Takes its parameter and its state.
-  Leaf(Arguments& call, int64_t flags, int slot_count, bool apply)
-      : flags(flags),
-        rows(call.NextRows()),
-        row_size(call.NextRowSize()),
-        param(call.AnyFloats(call.NextSize())),
-        element_slots(Has(kByRow) ? 0 : slot_count) {
-    const bool narrow = param.Is16Bit() && std::is_same_v<T, float>;
-    call.Require(narrow || (param.dtype == kDtype<T> && !Has(kHasMaster)),
+  JK_PORTABLE bool Has(LeafFlags flag) const { return flags & flag; }
+};
+
+template <typename T>
+struct Leaf : LeafArrays {
+  int64_t rows, row_size, id_count = 0;
+  int element_slots;
+  Floats grad;
+  Terms terms;
+  const int32_t* ids = nullptr;
+  const T* slice_scales = nullptr;
+  T* ratio = nullptr;
+
+  // Takes its parameter and its state. If there are salts, each of those has one.
+  Leaf(Arguments& call, int64_t given_flags, int slot_count, bool apply, const int64_t* salts)
+      : rows(call.NextRows()), row_size(call.NextRowSize()) {
+    flags = given_flags, element_slots = Has(kByRow) ? 0 : slot_count;
+    const Floats given = call.AnyFloats(size());
+    const bool narrow = given.Is16Bit() && std::is_same_v<T, float>;
+    call.Require(narrow || (given.dtype == kDtype<T> && !Has(kHasMaster)),
                  "a parameter has the wrong dtype");
-    if (apply) call.Overwrite(param);
+    if (apply) call.Overwrite(given);
+    param = Storage(given, salts);
     if (Has(kHasMaster)) {
-      const Floats array = call.Input(kDtype<T>, size());
-      if (apply) call.Overwrite(array);
-      master = static_cast<T*>(array.data);
+      const Floats master = call.Input(kDtype<T>, size());
+      if (apply) call.Overwrite(master);
+      param = Storage(given, master);
     }
     for (int k = 0; k < slot_count; ++k) {
-      call.Overwrite(slots[k] = call.AnyFloats(Has(kByRow) ? rows : size()));
-      call.Require(slots[k].dtype == slots[0].dtype, "a leaf's slots must have one dtype");
+      const Floats slot = call.AnyFloats(Has(kByRow) ? rows : size());
+      call.Overwrite(slot);
+      slots[k] = Storage(slot, salts ? salts + 1 + k : nullptr);
+      call.Require(slot.dtype == slots[0].dtype, "a leaf's slots must have one dtype");
     }
-    has_other_slots = slots[0].dtype != kDtype<T>;
+    has_exact_slots = slots[0].IsJust<T>();
   }
 
   // Takes its other operands and results.
@@ -85,8 +94,10 @@ struct Leaf {
       grad = call.AnyFloats(size());
     }
     if (Has(kHasRuns)) {
-      run_starts = call.Input<uint32_t>(run_count = call.NextSize());
-      call.Require(!size() || (run_count && size() % run_count == 0), "the runs do not fit a leaf");
+      const int64_t count = call.NextSize();
+      call.Require(!size() || (count && size() % count == 0), "the runs do not fit a leaf");
+      runs.starts = call.Input<uint32_t>(count);
+      runs.size = count && size() ? size() / count : 1;
     }
     if (Has(kScalesSlices)) {
       call.Require(!Has(kHasTerms), "a leaf that goes by row has one lr_scale");
@@ -96,8 +107,7 @@ struct Leaf {
     if (Has(kWantsRatio)) ratio = call.Output<T>(1);
   }
 
-  int64_t size() const { return param.size; }
-  bool Has(LeafFlags flag) const { return flags & flag; }
+  int64_t size() const { return rows * row_size; }
 };
 
 template <typename T>
@@ -123,10 +133,9 @@ struct Leaves : StepNumbers<T> {
   }
 
   Leaf<T>& TakeLeaf(Arguments& call, int64_t flags) {
-    const size_t arrays = 1 + slot_count, first = leaves.size() * arrays;
-    Leaf<T>& leaf = leaves.emplace_back(call, flags, slot_count, apply);
-    if (noise_key) std::copy_n(call.Options("salts").begin() + first, arrays, leaf.salts);
-    return leaf;
+    const int64_t* salts =
+        noise_key ? call.Options("salts").begin() + leaves.size() * (1 + slot_count) : nullptr;
+    return leaves.emplace_back(call, flags, slot_count, apply, salts);
   }
 
   // These two read an operand, which only a CPU's kernel can do here.

@@ -1,4 +1,4 @@
-// Stochastic rounding to 16 bits, with the bits that engine/rounding.py gives.
+// Stochastic rounding to 16 bits, with the bits that storage/rounding.py gives.
 #pragma once
 
 #include <cmath>
