@@ -95,39 +95,22 @@ struct LaneSums {
 
 // A rule's loops. They are called by pointer, so that reading and writing tiles is compiled once.
 template <typename T>
-class TileRule {
- public:
-  virtual bool DecayEntersSlots() const = 0;
+struct TileRule {
+  int slot_count;
+  bool decay_enters_slots, has_ratio;
+
   virtual void Advance(const Tile<T>& tile) const = 0;
   virtual void AdvanceAndMove(const Tile<T>& tile) const = 0;
   virtual void AdvanceAndMove(const SixByteTile<T>& tile) const = 0;
-
- protected:
-  ~TileRule() = default;
-};
-
-// The further loops of a rule with a trust ratio.
-template <typename T>
-class MeasuringRule {
- public:
+  // These serve only a trust ratio.
   virtual void AdvanceAndMeasure(const Tile<T>& tile, LaneSums& sums) const = 0;
   virtual void AdvanceAndMeasure(const SixByteTile<T>& tile, LaneSums& sums) const = 0;
   virtual void Move(const Tile<T>& tile) const = 0;
-  virtual T Ratio(T pp, T uu) const = 0;
-
- protected:
-  ~MeasuringRule() = default;
 };
 
-// Runs a call of an optimizer's kernel.
+// Runs a call of an optimizer's kernel, in passes.cc. One that goes by row is in step_by_row.cc.
 template <typename T>
-void StepLeaves(Call& call, int slot_count, const TileRule<T>& rule,
-                const MeasuringRule<T>* measuring = nullptr);
-
-// The kinds of call that go row by row. Each is defined in the file of its name.
-template <typename T>
-void StepRows(Call& call, const Step<T>& step, const TileRule<T>& rule,
-              const MeasuringRule<T>* measuring);
+void StepLeaves(Call& call, const TileRule<T>& rule);
 template <typename T>
 void StepByRow(Call& call, const Step<T>& step);
 

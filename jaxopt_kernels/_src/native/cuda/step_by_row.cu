@@ -1,5 +1,5 @@
 // Adagrad with one sum of squares for each row. A row's threads, its lanes, are in one block.
-#include "conclude.h"
+#include "../math/adagrad.h"
 #include "steps.h"
 
 namespace jk::cuda {
