@@ -82,9 +82,9 @@ void Affine(Call& call) {
   });
 }
 
+JK_EXPORT(jk_channel_moments, Moments);
+JK_EXPORT(jk_channel_cotangent_sums, CotangentSums);
+JK_EXPORT(jk_channel_affine, Affine);
+
 }  // namespace
 }  // namespace jk
-
-JK_EXPORT(jk_channel_moments, jk::Moments);
-JK_EXPORT(jk_channel_cotangent_sums, jk::CotangentSums);
-JK_EXPORT(jk_channel_affine, jk::Affine);

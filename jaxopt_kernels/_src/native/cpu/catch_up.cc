@@ -63,7 +63,7 @@ class Idle : public History<T> {
 };
 
 template <typename T>
-void CatchUpIn(Call& call) {
+void CatchUp(Call& call) {
   const IdleTables<T> given(call);
   if (call.Mismatched()) return;
   std::fill_n(given.products, given.leaves.size() * kFactors * kFactors, 0);
@@ -111,9 +111,7 @@ void CatchUpIn(Call& call) {
   }
 }
 
-void CatchUp(Call& call) { call.IsDouble() ? CatchUpIn<double>(call) : CatchUpIn<float>(call); }
+JK_EXPORT(jk_catch_up, ByPrecision<CatchUp<float>, CatchUp<double>>);
 
 }  // namespace
 }  // namespace jk
-
-JK_EXPORT(jk_catch_up, jk::CatchUp);

@@ -3,9 +3,7 @@
 
 #include <vector>
 
-#include "handler.h"
-#include "pages.h"
-#include "stream.h"
+#include "large_results.h"
 
 namespace jk {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "../ffi/terms.h"
-#include "handler.h"
+#include "call.h"
 
 namespace jk {
 

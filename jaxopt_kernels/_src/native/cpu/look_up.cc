@@ -57,7 +57,7 @@ void LookUp(Call& call) {
   });
 }
 
+JK_EXPORT(jk_look_up, LookUp);
+
 }  // namespace
 }  // namespace jk
-
-JK_EXPORT(jk_look_up, jk::LookUp);

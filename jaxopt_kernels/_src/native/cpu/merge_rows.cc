@@ -1,6 +1,4 @@
-// Sums of the terms that share an id: the sums themselves, or only their norm.
-#include <cmath>
-
+// Writes out sums of terms: one for each distinct id, or one for each bag.
 #include "groups.h"
 
 namespace jk {
@@ -34,50 +32,41 @@ void MergeRows(Call& call) {
   terms.values.dtype == ffi::F64 ? Merge<double>(call, terms) : Merge<float>(call, terms);
 }
 
+// A bag's rows of a table are terms whose values are the table, whose sources are the looked-up
+// ids, and whose ids are the bags. Without those, bags are equally long runs.
 template <typename T>
-double ScaledSquares(const Groups& groups, const Chunk& chunk, int64_t row_size, T scale) {
-  std::vector<T> row(row_size);
-  double totals[kLanes] = {};
-  for (int64_t i = chunk.begin; i < chunk.begin + chunk.size; ++i) {
-    groups.Sum(i, row.data());
-    T sums[kLanes] = {};
-    ForEachLane(row_size, [&, x = row.data(), scale](int64_t k, int lane) {
-      sums[lane] += (x[k] * scale) * (x[k] * scale);
+void Pool(Call& call, const Terms& terms) {
+  const int64_t bags = terms.num_rows, row_size = terms.row_size;
+  T* pooled = call.Output<T>(bags * row_size);
+  call.Require(terms.has_ids || !bags || terms.count % bags == 0, "the ids do not fill the bags");
+  if (call.Mismatched() || !bags || !row_size) return;
+
+  if (terms.has_ids) {
+    std::fill_n(pooled, bags * row_size, 0);
+    const GroupedTables grouped(call, {terms});
+    return grouped.ForEachChunk(call, [&](size_t, const Chunk& chunk, const Groups& groups) {
+      for (int64_t i = chunk.begin; i < chunk.begin + chunk.size; ++i) {
+        groups.Sum(i, pooled + groups.Id(i) * row_size);
+      }
     });
-    ForEach(kLanes, [&](int64_t lane) { totals[lane] += sums[lane]; });
   }
-  return SumOfLanes(totals);
-}
-
-// What jk_sum_squares gives for the merged rows of several tables, which are never written.
-template <typename T>
-void MergedSquaresIn(Call& call) {
-  std::vector<Terms> terms;
-  for (size_t i = 0; i < Terms::CountIn(call); ++i) terms.emplace_back(call, i);
-  const T shrink = call.Number("shrink");
-  T* result = call.Output<T>(2);
-  if (call.Mismatched()) return;
-
-  const GroupedTables grouped(call, terms);
-  std::vector<double> plain(grouped.chunks.size()), shrunk(plain.size());
-  grouped.ForEachChunk(call, [&](size_t i, const Chunk& chunk, const Groups& groups) {
-    for (const T scale : {T(1), shrink}) {
-      const double sum = ScaledSquares(groups, chunk, terms[chunk.leaf].row_size, scale);
-      if (scale == 1) plain[i] = sum;
-      shrunk[i] = scale == 1 ? sum * shrink * shrink : sum;
-      if (!std::isinf(sum)) break;
+  const TermList list{terms, nullptr, terms.count, call.max_isa};
+  const int64_t length = terms.count / bags;
+  const int64_t per_task = CeilDivide(kChunkSize, std::max<int64_t>(length, 1) * row_size);
+  call.Run(CeilDivide(bags, per_task), terms.count * row_size, [&](int64_t task) {
+    for (int64_t bag = task * per_task; bag < std::min((task + 1) * per_task, bags); ++bag) {
+      list.Sum(bag * length, (bag + 1) * length, pooled + bag * row_size);
     }
   });
-  result[0] = std::accumulate(plain.begin(), plain.end(), 0.0);
-  result[1] = std::accumulate(shrunk.begin(), shrunk.end(), 0.0);
 }
 
-void MergedSquares(Call& call) {
-  call.IsDouble() ? MergedSquaresIn<double>(call) : MergedSquaresIn<float>(call);
+void PoolRows(Call& call) {
+  const Terms terms(call, 0);
+  terms.values.dtype == ffi::F64 ? Pool<double>(call, terms) : Pool<float>(call, terms);
 }
+
+JK_EXPORT(jk_merge_rows, MergeRows);
+JK_EXPORT(jk_pool_rows, PoolRows);
 
 }  // namespace
 }  // namespace jk
-
-JK_EXPORT(jk_merge_rows, jk::MergeRows);
-JK_EXPORT(jk_merged_squares, jk::MergedSquares);

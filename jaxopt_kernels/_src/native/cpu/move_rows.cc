@@ -42,8 +42,8 @@ void PutRows(Call& call) {
   });
 }
 
+JK_EXPORT(jk_take_rows, TakeRows);
+JK_EXPORT(jk_put_rows, PutRows);
+
 }  // namespace
 }  // namespace jk
-
-JK_EXPORT(jk_take_rows, jk::TakeRows);
-JK_EXPORT(jk_put_rows, jk::PutRows);

@@ -1,9 +1,8 @@
-// One read of every operand: whether all are finite, or the sum of their squares.
+// One read of many arrays, or of the merged rows of many tables: whether all are finite, or the sum
+// of their squares.
 #include <cmath>
-#include <numeric>
-#include <vector>
 
-#include "handler.h"
+#include "groups.h"
 
 namespace jk {
 namespace {
@@ -71,43 +70,77 @@ void AllFinite(Call& call) {
   *result = finite;
 }
 
-template <typename T, typename Stored>
-double ScaledSquares(const Stored* array, int64_t count, T scale) {
-  double totals[kLanes] = {};
-  ForEachBlock(array, count, [&](const Stored* x, int64_t size) {
-    T sums[kLanes] = {};
-    ForEachLane(size, [&, x, scale](int64_t i, int lane) {
-      const T scaled = T(Widen(x[i])) * scale;
-      sums[lane] += scaled * scaled;
+// A chunk's Σx², which may overflow, and Σ(shrink·x)², which does not.
+struct Squares {
+  double plain = 0, shrunk = 0;
+};
+
+// blocks(read) calls read(first element, size) for blocks that cover the chunk.
+template <typename T, typename Blocks>
+Squares SquaresOf(T shrink, const Blocks& blocks) {
+  auto scaled_by = [&](T scale) {
+    double totals[kLanes] = {};
+    blocks([&](const auto* x, int64_t size) {
+      T sums[kLanes] = {};
+      ForEachLane(size, [&, x, scale](int64_t i, int lane) {
+        const T scaled = T(Widen(x[i])) * scale;
+        sums[lane] += scaled * scaled;
+      });
+      ForEach(kLanes, [&](int64_t lane) { totals[lane] += sums[lane]; });
     });
-    ForEach(kLanes, [&](int64_t lane) { totals[lane] += sums[lane]; });
-  });
-  return SumOfLanes(totals);
+    return SumOfLanes(totals);
+  };
+  const double plain = scaled_by(1);
+  return {plain, std::isinf(plain) ? scaled_by(shrink) : plain * shrink * shrink};
 }
 
-// The result is Σx², which may overflow, and Σ(shrink·x)², which does not.
 template <typename T>
-void SumSquaresIn(Call& call) {
+void AddUp(const std::vector<Squares>& chunks, T* result) {
+  Squares total;
+  for (const Squares& chunk : chunks) total.plain += chunk.plain, total.shrunk += chunk.shrunk;
+  result[0] = total.plain, result[1] = total.shrunk;
+}
+
+template <typename T>
+void SumSquares(Call& call) {
   const Arrays arrays(call);
   const T shrink = call.Number("shrink");
   T* result = call.Output<T>(2);
   if (call.Mismatched()) return;
 
-  std::vector<double> plain(arrays.chunks.size()), shrunk(plain.size());
+  std::vector<Squares> found(arrays.chunks.size());
   arrays.ForEachChunk(call, [&](size_t i, const auto* x, int64_t size) {
-    plain[i] = ScaledSquares<T>(x, size, 1);
-    shrunk[i] = std::isinf(plain[i]) ? ScaledSquares(x, size, shrink) : plain[i] * shrink * shrink;
+    found[i] = SquaresOf(shrink, [&](const auto& read) { ForEachBlock(x, size, read); });
   });
-  result[0] = std::accumulate(plain.begin(), plain.end(), 0.0);
-  result[1] = std::accumulate(shrunk.begin(), shrunk.end(), 0.0);
+  AddUp(found, result);
 }
 
-void SumSquares(Call& call) {
-  call.IsDouble() ? SumSquaresIn<double>(call) : SumSquaresIn<float>(call);
+// The merged rows are never written.
+template <typename T>
+void MergedSquares(Call& call) {
+  std::vector<Terms> terms;
+  for (size_t i = 0; i < Terms::CountIn(call); ++i) terms.emplace_back(call, i);
+  const T shrink = call.Number("shrink");
+  T* result = call.Output<T>(2);
+  if (call.Mismatched()) return;
+
+  const GroupedTables grouped(call, terms);
+  std::vector<Squares> found(grouped.chunks.size());
+  grouped.ForEachChunk(call, [&](size_t i, const Chunk& chunk, const Groups& groups) {
+    std::vector<T> row(terms[chunk.leaf].row_size);
+    found[i] = SquaresOf(shrink, [&](const auto& read) {
+      for (int64_t group = chunk.begin; group < chunk.begin + chunk.size; ++group) {
+        groups.Sum(group, row.data());
+        read(row.data(), row.size());
+      }
+    });
+  });
+  AddUp(found, result);
 }
+
+JK_EXPORT(jk_all_finite, AllFinite);
+JK_EXPORT(jk_sum_squares, ByPrecision<SumSquares<float>, SumSquares<double>>);
+JK_EXPORT(jk_merged_squares, ByPrecision<MergedSquares<float>, MergedSquares<double>>);
 
 }  // namespace
 }  // namespace jk
-
-JK_EXPORT(jk_all_finite, jk::AllFinite);
-JK_EXPORT(jk_sum_squares, jk::SumSquares);

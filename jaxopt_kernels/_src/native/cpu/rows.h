@@ -13,13 +13,11 @@ __attribute__((always_inline)) inline void PrefetchLeafRow(const Leaf<T>& leaf, 
   auto fetch = [=](const void* array, int64_t bytes) __attribute__((always_inline)) {
     PrefetchRow(static_cast<const char*>(array) + id * bytes, std::min(bytes, most_bytes));
   };
-  auto fetch_row = [=, size = leaf.row_size](const Storage& storage)
-                       __attribute__((always_inline)) {
-                         fetch(storage.first, size * storage.first_bytes);
-                         if (storage.second) fetch(storage.second, size * storage.second_bytes);
-                       };
-  fetch_row(leaf.param);
-  for (int k = 0; k < leaf.element_slots; ++k) fetch_row(leaf.slots[k]);
+  fetch(leaf.param.first, leaf.row_size * leaf.param.first_bytes);
+  if (leaf.param.second) fetch(leaf.param.second, leaf.row_size * leaf.param.second_bytes);
+  for (int k = 0; k < leaf.element_slots; ++k) {
+    fetch(leaf.slots[k].first, leaf.row_size * leaf.slots[k].first_bytes);
+  }
   if (leaf.Has(kByRow)) fetch(leaf.slots[0].first, leaf.slots[0].first_bytes);
 }
 

@@ -53,8 +53,8 @@ void SmoothL1Grad(Call& call) {
   });
 }
 
+JK_EXPORT(jk_smooth_l1_sum, SmoothL1Sum);
+JK_EXPORT(jk_smooth_l1_grad, SmoothL1Grad);
+
 }  // namespace
 }  // namespace jk
-
-JK_EXPORT(jk_smooth_l1_sum, jk::SmoothL1Sum);
-JK_EXPORT(jk_smooth_l1_grad, jk::SmoothL1Grad);

@@ -3,7 +3,7 @@
 
 #include "../ffi/leaves.h"
 #include "../math/element.h"
-#include "handler.h"
+#include "call.h"
 
 namespace jk {
 

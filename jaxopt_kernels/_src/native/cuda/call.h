@@ -1,4 +1,4 @@
-// Exports a CUDA kernel to XLA. Its Python side is backend/cuda.py.
+// Every CUDA kernel is a function of one Call. Its Python side is backend/cuda.py.
 //
 // A call has the operands and results that it has on a CPU, and then
 //   Operands: if it has terms with ids, those ids sorted. See listing.h.
@@ -100,6 +100,3 @@ JK_DEVICE Struct LookUpAll(Struct result, const T* numbers) {
 }
 
 }  // namespace jk::cuda
-
-#define JK_EXPORT(name, kernel) \
-  [[maybe_unused]] static const bool name = jk::Export(#name, jk::cuda::Call::Handler<kernel>)

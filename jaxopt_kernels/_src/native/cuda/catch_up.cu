@@ -134,7 +134,7 @@ struct Stamp {
 };
 
 template <typename T>
-void CatchUpIn(Call& call) {
+void CatchUp(Call& call) {
   const IdleTables<T> given(call);
   call.Require(given.leaves.size() <= kMaxLeaves, "there are too many leaves for one call");
   const std::vector<Listing> listings = ListTables(call, given.AllTerms());
@@ -159,9 +159,7 @@ void CatchUpIn(Call& call) {
   call.Launch(stamp.grid.blocks() + static_cast<int>(listings.size()), stamp);
 }
 
-void CatchUp(Call& call) { call.IsDouble() ? CatchUpIn<double>(call) : CatchUpIn<float>(call); }
+JK_EXPORT(jk_catch_up, ByPrecision<CatchUp<float>, CatchUp<double>>);
 
 }  // namespace
 }  // namespace jk::cuda
-
-JK_EXPORT(jk_catch_up, jk::cuda::CatchUp);

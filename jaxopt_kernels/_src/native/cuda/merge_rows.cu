@@ -79,8 +79,8 @@ void SumRows(Call& call) {
                                  : WriteSums<float>(call, terms, kMerges);
 }
 
+JK_EXPORT(jk_merge_rows, SumRows<true>);
+JK_EXPORT(jk_pool_rows, SumRows<false>);
+
 }  // namespace
 }  // namespace jk::cuda
-
-JK_EXPORT(jk_merge_rows, jk::cuda::SumRows<true>);
-JK_EXPORT(jk_pool_rows, jk::cuda::SumRows<false>);

@@ -59,8 +59,8 @@ void MoveRows(Call& call) {
       CopyAs<uint8_t>(call, moved, kPuts);
 }
 
+JK_EXPORT(jk_take_rows, MoveRows<false>);
+JK_EXPORT(jk_put_rows, MoveRows<true>);
+
 }  // namespace
 }  // namespace jk::cuda
-
-JK_EXPORT(jk_take_rows, jk::cuda::MoveRows<false>);
-JK_EXPORT(jk_put_rows, jk::cuda::MoveRows<true>);

@@ -99,14 +99,14 @@ void AllFinite(Call& call) {
 }
 
 template <typename T>
-void SumSquaresIn(Call& call) {
+void SumSquares(Call& call) {
   const std::vector<Elements> arrays = AllOperands(call);
   const Result<T> result = SumsOf<T>(call);
   if (call.IsReady()) SumSquaresOf(call, arrays, result);
 }
 
 template <typename T>
-void MergedSquaresIn(Call& call) {
+void MergedSquares(Call& call) {
   std::vector<Terms> terms;
   for (size_t i = 0; i < Terms::CountIn(call); ++i) terms.emplace_back(call, i);
   std::vector<Listing> listings = ListTables(call, terms);
@@ -116,17 +116,9 @@ void MergedSquaresIn(Call& call) {
   SumSquaresOf(call, listings, result);
 }
 
-void SumSquares(Call& call) {
-  call.IsDouble() ? SumSquaresIn<double>(call) : SumSquaresIn<float>(call);
-}
-
-void MergedSquares(Call& call) {
-  call.IsDouble() ? MergedSquaresIn<double>(call) : MergedSquaresIn<float>(call);
-}
+JK_EXPORT(jk_all_finite, AllFinite);
+JK_EXPORT(jk_sum_squares, ByPrecision<SumSquares<float>, SumSquares<double>>);
+JK_EXPORT(jk_merged_squares, ByPrecision<MergedSquares<float>, MergedSquares<double>>);
 
 }  // namespace
 }  // namespace jk::cuda
-
-JK_EXPORT(jk_all_finite, jk::cuda::AllFinite);
-JK_EXPORT(jk_sum_squares, jk::cuda::SumSquares);
-JK_EXPORT(jk_merged_squares, jk::cuda::MergedSquares);

@@ -18,6 +18,16 @@ inline bool Export(const char* name, XLA_FFI_Handler* handler) {
   return Kernels().emplace(name, handler).second;
 }
 
+// Exports a function of the platform's Call.
+#define JK_EXPORT(name, ...) \
+  [[maybe_unused]] const bool name = Export(#name, Call::Handler<__VA_ARGS__>)
+
+// One kernel, from its forms for arithmetic in float and in double.
+template <auto in_float, auto in_double, typename Call>
+void ByPrecision(Call& call) {
+  call.IsDouble() ? in_double(call) : in_float(call);
+}
+
 }  // namespace jk
 
 extern "C" __attribute__((used, visibility("default"))) inline void jk_list_kernels(

@@ -1,4 +1,4 @@
-// Exports a CPU kernel to XLA. Every kernel is a function of one Call.
+// Every CPU kernel is a function of one Call.
 #pragma once
 
 #include <new>
@@ -46,6 +46,3 @@ struct Call : Arguments {
 };
 
 }  // namespace jk
-
-#define JK_EXPORT(name, kernel) \
-  [[maybe_unused]] static const bool name = jk::Export(#name, jk::Call::Handler<kernel>)
