@@ -86,19 +86,18 @@ def _in_kernel(
     measures: bool,
 ) -> CaughtUp:
     steps = jnp.stack([now, now if stamp is None else stamp])
-    # The kernel overwrites a table's row_steps as if they were one more slot.
+    # The kernel overwrites a table's row_steps like one more slot. The passages have the rates.
     leaves = [
-        dataclasses.replace(x, slots=(*x.slots, Plain(jnp.asarray(x.row_steps)))) for x in tables
+        dataclasses.replace(x, slots=(*x.slots, Plain(jnp.asarray(x.row_steps))), lr_scale=1.0)
+        for x in tables
     ]
     stepped, (products, _) = natively.call(
-        f"jk_{step.rule.name}",
+        "jk_catch_up",
         step,
         leaves,
         shared=(steps, passages),
         options={
-            "phase": 3,
-            "by_row": False,
-            **step.rule.form(),
+            "slots": len(step.rule.slots()),
             "form": idling_of(step.rule).form | Form.GIVES_PRODUCTS * measures,
         },
         by_terms=True,

@@ -3,7 +3,7 @@
 
 #include "../ffi/leaves.h"
 #include "../math/element.h"
-#include "handler.h"
+#include "call.h"
 
 namespace jk {
 
@@ -15,9 +15,9 @@ inline constexpr int64_t kPrefetchDistance = kTileSize;
 struct Ahead {
   uintptr_t address, element_bytes;
 
-  template <typename Stored>
-  static Ahead Of(const Stored* x) {
-    return {reinterpret_cast<uintptr_t>(x) + kPrefetchDistance * sizeof(Stored), sizeof(Stored)};
+  static Ahead Of(const void* array, uintptr_t element_bytes, int64_t at = 0) {
+    return {reinterpret_cast<uintptr_t>(array) + (at + kPrefetchDistance) * element_bytes,
+            element_bytes};
   }
 
   // Inlined at once, or GCC would drop the call as having no effect.
@@ -39,7 +39,7 @@ struct Tile : TileNumbers<T> {
   static constexpr bool kStoresWhileMeasuring = true;
   const T *p, *g, *decayed, *start;
   T *slots[kMaxSlots], *moved;
-  Ahead ahead[3 + kMaxSlots];  // The parameter, its master, its gradient and its slots.
+  Ahead ahead[3 + kMaxSlots];  // The parameter's two arrays, its gradient and its slots.
 
   Element<T> At(int64_t i) const {
     return {g[i] * this->clip_shrink * this->clip_factor, this->weight_decay * decayed[i],
@@ -59,6 +59,7 @@ struct Tile : TileNumbers<T> {
 // memory, so it converts in the rule's own loop, where the noise is made while the divider works.
 template <typename T>
 struct SixByteTile : TileNumbers<T> {
+  using Format = Stochastic<BFloat16>;
   static constexpr int kWidth = 2 * kLanes;
   static constexpr bool kStoresWhileMeasuring = false;
   BFloat16 *p, *slots[kMaxSlots];
@@ -72,18 +73,18 @@ struct SixByteTile : TileNumbers<T> {
     return {Widen(g[i]) * this->clip_shrink * this->clip_factor, decays != 0 ? decay : -T(0),
             this->lr};
   }
-  T Param(int64_t i) const { return Widen(p[i]); }
-  T Slot(int k, int64_t i) const { return Widen(slots[k][i]); }
+  T Param(int64_t i) const { return Format{p[i]}.Load(); }
+  T Slot(int k, int64_t i) const { return Format{slots[k][i]}.Load(); }
   void SetSlot(int k, int64_t i, T value) const { slots[k][i] = Rounded(1 + k, i, value); }
-  void Move(int64_t i, T change) const { p[i] = Rounded(0, i, Param(i) + change); }
+  void Move(int64_t i, T change) const { p[i] = Rounded(0, i, Format::Moved(Param(i), change)); }
 
   BFloat16 Rounded(int k, int64_t i, T value) const {
-    return BFloat16(StochasticBits<BFloat16>(value, Noise(keys[k], indices[i])));
+    return Format::Store(value, Noise(keys[k], indices[i])).first;
   }
 
   __attribute__((always_inline)) void Prefetch(int slot_count, int64_t i) const {
-    Ahead::Of(p).Fetch(i), Ahead::Of(g).Fetch(i);
-    for (int k = 0; k < slot_count; ++k) Ahead::Of(slots[k]).Fetch(i);
+    Ahead::Of(p, sizeof(*p)).Fetch(i), Ahead::Of(g, sizeof(*g)).Fetch(i);
+    for (int k = 0; k < slot_count; ++k) Ahead::Of(slots[k], sizeof(*p)).Fetch(i);
   }
 };
 
@@ -94,42 +95,23 @@ struct LaneSums {
 
 // A rule's loops. They are called by pointer, so that reading and writing tiles is compiled once.
 template <typename T>
-class TileRule {
- public:
-  virtual bool DecayEntersSlots() const = 0;
+struct TileRule {
+  int slot_count;
+  bool decay_enters_slots, has_ratio;
+
   virtual void Advance(const Tile<T>& tile) const = 0;
   virtual void AdvanceAndMove(const Tile<T>& tile) const = 0;
   virtual void AdvanceAndMove(const SixByteTile<T>& tile) const = 0;
-
- protected:
-  ~TileRule() = default;
-};
-
-// The further loops of a rule with a trust ratio.
-template <typename T>
-class MeasuringRule {
- public:
+  // These serve only a trust ratio.
   virtual void AdvanceAndMeasure(const Tile<T>& tile, LaneSums& sums) const = 0;
   virtual void AdvanceAndMeasure(const SixByteTile<T>& tile, LaneSums& sums) const = 0;
   virtual void Move(const Tile<T>& tile) const = 0;
-  virtual T Ratio(T pp, T uu) const = 0;
-
- protected:
-  ~MeasuringRule() = default;
 };
 
-// Runs a call of an optimizer's kernel.
+// Runs a call of an optimizer's kernel, in passes.cc. One that goes by row is in step_by_row.cc.
 template <typename T>
-void StepLeaves(Call& call, int slot_count, const TileRule<T>& rule,
-                const MeasuringRule<T>* measuring = nullptr);
-
-// The kinds of call that go row by row. Each is defined in the file of its name.
-template <typename T>
-void StepRows(Call& call, const Step<T>& step, const TileRule<T>& rule,
-              const MeasuringRule<T>* measuring);
+void StepLeaves(Call& call, const TileRule<T>& rule);
 template <typename T>
 void StepByRow(Call& call, const Step<T>& step);
-template <typename T>
-void CatchUp(Call& call, const Step<T>& step, int slot_count);
 
 }  // namespace jk
