@@ -8,7 +8,8 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix jaxopt_kernels/_s
 NATIVE := jaxopt_kernels/_src/native
 EMULATORS := build/sanitized/libemulated.so build/plain/libemulated.so
 FROM_SOURCE := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}"
-PARALLEL := -n auto --maxprocesses 8
+# Neighbouring cases share compiled programs, and worksteal keeps them on one worker.
+PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 
 ifdef INSTALLED
   needs =
@@ -24,7 +25,8 @@ endif
 # Test workers share a GPU, and so do JAX and PyTorch in the benchmarks.
 export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 
-.PHONY: demo test test-slow test-cuda test-versions test-oldest test-newest lint docs notebooks bench
+.PHONY: demo test test-slow test-stock test-cuda test-versions test-oldest test-newest
+.PHONY: install-oldest install-newest emulators lint docs notebooks bench
 .NOTPARALLEL:
 
 demo: $(call needs,demo)
@@ -36,33 +38,40 @@ demo: $(call needs,demo)
 test: $(call needs,test)
 	$(PYTEST) $(PARALLEL) $(ARGS)
 
+SLOW_NEEDS = $(call needs,test $(if $(NO_TORCH),,slow))
+ON_STOCK_XLA = STOCK_XLA=1 $(PYTEST) $(PARALLEL) -m stock_xla \
+  $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) $(ARGS)
+
 # ARGS may select tests in only one of the two runs, and pytest exits with 5 in the other.
 UNLESS_NONE_SELECTED = $(if $(ARGS),|| [ $$? = 5 ])
-test-slow: $(call needs,test $(if $(NO_TORCH),,slow))
+test-slow: $(SLOW_NEEDS)
 	$(PYTEST) $(PARALLEL) -m "slow and not stock_xla" $(ARGS) $(UNLESS_NONE_SELECTED)
-	STOCK_XLA=1 $(PYTEST) $(PARALLEL) -m stock_xla $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) \
-	  $(ARGS) $(UNLESS_NONE_SELECTED)
+	$(ON_STOCK_XLA) $(UNLESS_NONE_SELECTED)
+
+test-stock: $(SLOW_NEEDS)
+	$(ON_STOCK_XLA)
 
 emulated = JAX_PLATFORMS=cpu JAXOPT_KERNELS_REQUIRE_NATIVE=1 JAXOPT_KERNELS_EMULATOR=build/$(1)/libemulated.so
 SANITIZERS = ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
   LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
 
 # Compiles the CUDA kernels, and runs their source on the CPU under the tests that back ends share.
-test-cuda: $(VENV)/test.installed $(VENV)/cuda.built $(EMULATORS)
-	$(call emulated,sanitized) $(SANITIZERS) $(PYTEST) $(PARALLEL) \
-	  $(or $(ARGS),-k "native or cuda or on_shards or catch_up or bags")
-	$(call emulated,plain) $(PYTEST) $(PARALLEL) -m slow tests/backend -k "huge_leaves or self_check"
+test-cuda: $(VENV)/test.installed $(VENV)/cuda.built emulators
+	$(call emulated,sanitized) $(SANITIZERS) $(PYTEST) $(PARALLEL) $(or $(ARGS),-m "kernels and not slow")
+	$(call emulated,plain) $(PYTEST) $(PARALLEL) -m "kernels and slow" tests/backend
 
 test-versions: test-oldest test-newest
 
-test-oldest: INTERPRETER = $(OLDEST_PYTHON)
-test-oldest: PINS = jax==0.10.2 jaxlib==0.10.2
-test-newest: INTERPRETER = $(NEWEST_PYTHON)
+install-oldest: INTERPRETER = $(OLDEST_PYTHON)
+install-oldest: PINS = jax==0.10.2 jaxlib==0.10.2
+install-newest: INTERPRETER = $(NEWEST_PYTHON)
 # On a Python that is too old for later releases, pip would settle for the oldest.
-test-newest: PINS = "jax>0.10.2"
-test-oldest test-newest: test-%: $(VENV)/built
+install-newest: PINS = "jax>0.10.2"
+install-oldest install-newest: install-%:
 	$(INTERPRETER) -m venv $(VENV)-$*
 	@$(call install,$(VENV)-$*,test) --upgrade $(PINS)
+
+test-oldest test-newest: test-%: $(VENV)/built install-%
 	$(VENV)-$*/bin/python -m jaxopt_kernels
 	$(FROM_SOURCE) JAXOPT_KERNELS_REQUIRE_NATIVE=1 $(VENV)-$*/bin/python -m pytest -q \
 	  -rfEs -p tests.skip_missing_packages $(PARALLEL) $(ARGS)
@@ -112,6 +121,8 @@ EMULATOR_FLAGS := -std=c++17 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -ff
 build/sanitized/%: EMULATOR_FLAGS += -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 # For a leaf of 2³¹ elements, which would take a quarter of an hour under the sanitizers.
 build/plain/%: EMULATOR_FLAGS += -O2
+
+emulators: $(EMULATORS)
 
 $(EMULATORS): $(BUILD_INPUTS) $(wildcard tests/cuda/emulated_device.*) | $(VENV)/test.installed
 	@echo "Building the CUDA kernels for the CPU ..."

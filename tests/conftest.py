@@ -1,4 +1,6 @@
+import collections
 import contextlib
+import gc
 import os
 import re
 from pathlib import Path
@@ -48,6 +50,12 @@ with contextlib.suppress(ModuleNotFoundError):
     )
     hypothesis.settings.load_profile("seeded")
 
+# The id of a case on the "native" back end, from pytest or from chex. See BACKENDS in support.py.
+NATIVE_CASE = r"\[.*native|_native__"
+ABOUT_KERNELS = ("test_native.py", "test_cuda_kernels.py")
+# What `--one-case` looks for in an id, in this order.
+FAR_REACHING = ("native", "auto", "catch", "lamb", "bfloat16", "Explicit", "jit", "step")
+
 
 @pytest.fixture
 def x64():
@@ -62,16 +70,57 @@ def mesh():
 
 @pytest.fixture(autouse=True, scope="session")
 def compile_equal_programs_once(tmp_path_factory):
-    """Most of the suite's time is compilation. Each worker starts with its own empty cache."""
+    """Most of the suite's time is compilation. Workers share a cache, which starts empty.
+
+    Several runs share one if COMPILED_PROGRAMS names it. XLA's flags are part of each key.
+    """
+    own = tmp_path_factory.getbasetemp()
+    of_this_run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    folder = os.environ.get("COMPILED_PROGRAMS") or of_this_run / "programs"
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compilation_cache.set_cache_dir(str(tmp_path_factory.mktemp("programs")))
+    compilation_cache.set_cache_dir(str(folder))
     compilation_cache.reset_cache()
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Keeps `make test` short. `make test-slow`, which CI runs too, has the other cases."""
+@pytest.fixture(autouse=True, scope="module")
+def forget_lowered_programs():
+    """Each program that JAX keeps makes lowering the next one slower, and holds memory."""
+    yield
+    jax.clear_caches()
+    gc.collect()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-case", action="store_true", help="run one of the selected cases of each function"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        # Keeps `make test` short. `make test-slow` has the other cases.
         quick = item.get_closest_marker("quick_only")
         if quick and not re.search(quick.args[0], item.callspec.id):
             item.add_marker(pytest.mark.slow)
+        if re.search(NATIVE_CASE, item.name) or item.path.name in ABOUT_KERNELS:
+            item.add_marker(pytest.mark.kernels)
+    yield  # -m and -k select.
+    if config.getoption("--one-case"):
+        cases = collections.defaultdict(list)
+        for item in items:
+            cases[item.location[:2]].append(item)
+        chosen = {max(reversed(of_function), key=reach) for of_function in cases.values()}
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = [item for item in items if item in chosen]
+
+
+def reach(item):
+    """Ranks the cases of a function by how much of the package and of JAX they go through."""
+    return [word in item.name for word in FAR_REACHING]
+
+
+def pytest_collection_finish():
+    """JAX keeps millions of objects, and by default the collector goes over them too often."""
+    gc.freeze()
+    gc.set_threshold(50_000)

@@ -8,7 +8,7 @@ from support import needs_native
 
 import jaxopt_kernels as jk
 
-pytestmark = [needs_native, pytest.mark.slow, pytest.mark.stock_xla]
+pytestmark = [needs_native, pytest.mark.kernels, pytest.mark.slow, pytest.mark.stock_xla]
 ROWS, WIDTH = 2**21 + 3, 1024
 # The first row, those on each side of element 2³¹, and the last.
 IDS = np.array([0, 2**21 - 1, 2**21, ROWS - 1])

@@ -13,6 +13,7 @@ from jaxopt_kernels._src.backend import library
 pytestmark = needs_native
 
 
+@pytest.mark.kernels
 @pytest.mark.slow
 @pytest.mark.stock_xla
 def test_it_runs_every_kernel_of_a_gpu_and_passes(monkeypatch, capsys):

@@ -16,7 +16,7 @@ from support import assert_close, assert_same_bits, each_backend, each_road, low
 
 import jaxopt_kernels as jk
 
-pytestmark = needs_native
+pytestmark = [needs_native, pytest.mark.kernels]
 each_kind = pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 SPECS = [P("a", "b"), P(None, "b", "a"), P(("b", "a")), P(None, None, "a"), P()]

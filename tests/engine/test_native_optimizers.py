@@ -21,7 +21,7 @@ import jaxopt_kernels as jk
 from jaxopt_kernels._src.rows import operations as row_ops
 from jaxopt_kernels._src.rows.terms import Terms
 
-pytestmark = needs_native
+pytestmark = [needs_native, pytest.mark.kernels]
 each_half = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 SOME = [i % 3 > 0 for i in range(len(SIZES))]
 DECAY = {"weight_decay": 0.1, "weight_decay_mask": SOME}
