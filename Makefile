@@ -40,7 +40,7 @@ test: $(call needs,test)
 
 SLOW_NEEDS = $(call needs,test $(if $(NO_TORCH),,slow))
 ON_STOCK_XLA = STOCK_XLA=1 $(PYTEST) $(PARALLEL) -m stock_xla \
-  $(if $(NO_TORCH),--ignore tests/interop/test_resnet_import.py) $(ARGS)
+  $(if $(NO_TORCH),--ignore tests/torch_import/test_resnet_import.py) $(ARGS)
 
 # ARGS may select tests in only one of the two runs, and pytest exits with 5 in the other.
 UNLESS_NONE_SELECTED = $(if $(ARGS),|| [ $$? = 5 ])

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from support import assert_close, assert_same_bits, each_road, minus, needs_native, random_tree, run
 
 import jaxopt_kernels as jk
+from jaxopt_kernels._src.base import origins
 
 DESCENT = jk.momentum(1.0, 0.0)
 HALF = random_tree(0, jnp.bfloat16) | {"b": random_tree(0)["b"]}
@@ -226,6 +227,21 @@ def test_a_lazy_step_costs_the_batch(form, step, options):
         if re.search(r"= \w+\[100000,64\]\S* (fusion|copy)\(", line)
     ]
     assert whole_table == []
+
+
+@pytest.mark.stock_xla
+@needs_native
+def test_the_wrappers_need_no_notes_of_origin_between_themselves(monkeypatch):
+    monkeypatch.setattr(origins, "recall", lambda *_: None)
+    tx = jk.skip_together(jk.mixed_precision(jk.lazy_rows(jk.adamw(0.1), catch_up=True)))
+    table = jax.ShapeDtypeStruct((100_000, 64), jnp.bfloat16)
+
+    def train(table, state, ids, rows):
+        return jk.step(tx, jk.RowSparse(ids, rows, len(table)), state, table)
+
+    args = table, jax.eval_shape(tx.init, table), np.arange(64), jnp.ones((64, 64), table.dtype)
+    compiled = jax.jit(train, donate_argnums=(0, 1)).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < table.size / 10
 
 
 def test_an_exact_sparse_step_inside_mixed_precision():
