@@ -14,6 +14,7 @@ from support import NATIVE, assert_close, assert_same_bits, each_backend, each_r
 
 import jaxopt_kernels as jk
 
+pytestmark = pytest.mark.kernels
 ROWS, WIDTH = 12, 5
 _rng = np.random.default_rng(0)
 TABLE = jnp.asarray(_rng.normal(size=(ROWS, WIDTH)), jnp.float32)

@@ -24,6 +24,7 @@ from support import (
 
 import jaxopt_kernels as jk
 
+pytestmark = pytest.mark.kernels
 ROWS, WIDTH = 60, 3
 TABLES = {"a": True, "b": True, "head": False}
 RATE = optax.warmup_cosine_decay_schedule(0.0, 0.05, 5, 120, 0.005)
@@ -112,8 +113,10 @@ def test_the_result_is_the_dense_optimizer_s(name, backend, step):
 
 @functools.cache
 def programs(name):
-    dense = RULES[name](RATE, skip_nonfinite=True)
-    tx = jk.lazy_rows(RULES[name](RATE, skip_nonfinite=True, backend=NATIVE), catch_up=TABLES)
+    # A drawn gradient may come near eps, where Adam's error has a bound of its own below.
+    options = {"skip_nonfinite": True} | ({"eps": 1e-9} if name in ("adamw", "lamb") else {})
+    dense = RULES[name](RATE, **options)
+    tx = jk.lazy_rows(RULES[name](RATE, **options, backend=NATIVE), catch_up=TABLES)
     functions = (jk.step, tx), (jk.catch_up, tx), (jk.step, dense)
     return tx, dense, *(jax.jit(functools.partial(*pair)) for pair in functions)
 
