@@ -7,7 +7,7 @@ namespace jk {
 
 template <typename T>
 struct Adagrad : Rule {
-  static constexpr const char* kKernels[] = {"jk_adagrad"};
+  static constexpr const char* kKernels[1] = {"jk_adagrad"};
   static constexpr int kSlots = 1;
   static constexpr bool kDecayEntersSlots = true;
   RootScaling<T> root;

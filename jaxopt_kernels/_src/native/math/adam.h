@@ -12,7 +12,7 @@ namespace jk {
 template <typename T>
 struct Adam : Rule {
   // One kernel, under two names for profiles: AdamW is LAMB in which no leaf has a ratio.
-  static constexpr const char* kKernels[] = {"jk_adamw", "jk_lamb"};
+  static constexpr const char* kKernels[2] = {"jk_adamw", "jk_lamb"};
   static constexpr int kSlots = 2;
   static constexpr bool kDecayEntersSlots = false;
   T b1, one_minus_b1, b2, one_minus_b2, debias1, debias2, eps;

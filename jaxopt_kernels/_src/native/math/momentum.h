@@ -31,7 +31,7 @@ struct Velocity {
 
 template <typename T>
 struct Momentum : Rule {
-  static constexpr const char* kKernels[] = {"jk_momentum"};
+  static constexpr const char* kKernels[1] = {"jk_momentum"};
   static constexpr int kSlots = 1;
   static constexpr bool kDecayEntersSlots = true;
   T batch_size;

@@ -23,7 +23,7 @@ struct RootScaling {
 
 template <typename T, bool kCentered, bool kHasVelocity>
 struct RmsProp : Rule {
-  static constexpr const char* kKernels[] = {"jk_rmsprop"};
+  static constexpr const char* kKernels[1] = {"jk_rmsprop"};
   static constexpr int kSlots = 1 + kCentered + kHasVelocity;
   static constexpr bool kDecayEntersSlots = true;
   T rho, one_minus_rho;
