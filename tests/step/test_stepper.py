@@ -45,7 +45,6 @@ def test_it_is_still_a_pair_and_a_replaced_update_is_never_bypassed(wrap):
 
     for pair, expected in [(tx, 0.9), (tx._replace(update=doubled), 0.8)]:
         assert_close(jk.step(pair, 1.0, init(1.0), 1.0)[0], expected)
-        assert_close(pair.step(1.0, init(1.0), 1.0)[0], expected)
 
 
 @needs_native

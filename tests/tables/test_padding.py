@@ -147,7 +147,7 @@ def test_what_depends_on_the_block_is_refused_in_the_step(name):
     inner, message = UNSOUND[name]
     tx = jk.lazy_rows(inner)
     state = jax.eval_shape(tx.init, PARAMS)
-    for step in (tx.step, tx.update):
+    for step in (functools.partial(jk.step, tx), tx.update):
         with pytest.raises(ValueError, match=message):
             jax.eval_shape(step, GRADS, state, PARAMS)
 

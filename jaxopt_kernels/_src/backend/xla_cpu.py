@@ -40,6 +40,8 @@ def disguised(t: jax.Array) -> jax.Array:
 
 def as_product(x: jax.Array, t: jax.Array) -> jax.Array:
     """x times a 1 that XLA cannot see. It adds a large product a tenth faster than a bare array."""
+    if not isinstance(x.size, int) or x.size <= _BLOCK:
+        return x
     return _on_cpu(lambda x, t: x * jnp.minimum(t, 1).astype(x.dtype), x, t)
 
 

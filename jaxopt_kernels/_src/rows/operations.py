@@ -129,9 +129,8 @@ def _add(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
 def spread(ids: jax.Array, values: jax.Array, table: jax.Array, variant: int) -> jax.Array:
     """The dense array of merged rows, as a gather. On a CPU, XLA keeps two variants apart."""
     plain, own = (functools.partial(_spread, num_rows=len(table), variant=k) for k in (0, variant))
-    return with_result_like(
-        table, functools.partial(lax.platform_dependent, cpu=own, default=plain), ids, values
-    )
+    gather = functools.partial(lax.platform_dependent, cpu=own, default=plain)
+    return with_result_like(table, functools.partial(opaque, gather), ids, values)
 
 
 def _spread(ids: jax.Array, values: jax.Array, num_rows: int, variant: int) -> jax.Array:
