@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.base.collectives import axis_names
@@ -90,12 +90,13 @@ def _is_eager(x: PyTree) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
-def _whole(sharding: Sharding) -> Sharding | None:
+def _whole(sharding: Sharding) -> Any:
+    """What `device_put` takes to replicate an array on these devices."""
     if isinstance(sharding, NamedSharding):
         return NamedSharding(sharding.mesh, jax.P())
     device, *others = sharding.device_set
     # What has no place is on the first device already, and stays free to move.
-    return None if others or device == jax.local_devices()[0] else SingleDeviceSharding(device)
+    return None if others or device == jax.local_devices()[0] else device
 
 
 def shard_count(sharding: NamedSharding) -> int:
