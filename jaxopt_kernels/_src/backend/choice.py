@@ -37,23 +37,27 @@ def _rebuild(structure: Any, static: list[object], arrays: Sequence[jax.Array]) 
     return jax.tree.unflatten(structure, [next(rest) if x is None else x for x in static])
 
 
-class Tuned(NamedTuple):
-    """The tuned form as it was traced, and its source, for a platform that needs another trace."""
+class Forms(NamedTuple):
+    """The primitive's one parameter."""
 
-    traced: Flat
-    source: Flat
+    chooser: "Chooser"
+    traced: Flat  # The tuned form as it was traced.
+    source: Flat  # Its source, for a platform that needs another trace.
+    definition: Flat
+    transpose: Callable[..., list[Any]] | None
+    avals: tuple[Any, ...]  # Of the results.
 
 
 class Chooser:
     """Decides between the two forms. This one always takes the tuned form."""
 
-    def lower(self, context: Context, values: Lowered, tuned: Tuned) -> Lowered | None:
+    def lower(self, context: Context, values: Lowered, forms: Forms) -> Lowered | None:
         """The tuned form in MLIR, or None for the definition."""
-        return mlir.lower_fun(tuned.traced)(context, *values)
+        return mlir.lower_fun(forms.traced)(context, *values)
 
-    def run(self, arrays: Sequence[jax.Array], tuned: Tuned) -> list[jax.Array] | None:
+    def run(self, arrays: Sequence[jax.Array], forms: Forms) -> list[jax.Array] | None:
         """The tuned form's results outside `jit`, or None for the definition's."""
-        return tuned.traced(*arrays)
+        return forms.traced(*arrays)
 
     def fall_back(self, reason: str) -> None:
         """Is called before a transformation takes the definition."""
@@ -70,22 +74,22 @@ def choose(
     transpose: Callable[..., list[Any]] | None = None,
 ) -> Result:
     """Calls one of the two on the arguments in `operands`. Neither may close over a tracer."""
-    rebuild = operands.rebuild
+    arrays, rebuild = operands.arrays, operands.rebuild
 
     def flat(function: Callable[..., Result]) -> Flat:
         return lambda *arrays: jax.tree.leaves(function(*rebuild(arrays)))
 
     trace = jax.make_jaxpr(lambda *arrays: tuned(*rebuild(arrays)), return_shape=True)
-    program, shapes = trace(*operands.arrays)
-    results = _choice_p.bind(
-        *operands.arrays,
+    program, shapes = trace(*arrays)
+    forms = Forms(
         chooser=chooser,
-        tuned=Tuned(jaxpr_as_fun(program), flat(tuned)),
+        traced=jaxpr_as_fun(program),
+        source=flat(tuned),
         definition=flat(definition),
         transpose=transpose,
         avals=tuple(map(chooser.result_type, program.out_avals)),
     )
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), _choice_p.bind(*arrays, forms=forms))
 
 
 def opaque(function: Callable[..., Result], *args: PyTree) -> Result:
@@ -118,55 +122,32 @@ def with_transpose(
     return choose(chooser, linear, linear, Operands((fixed, moving)), flat_transpose)
 
 
-def _run_eagerly(
-    *arrays: jax.Array, chooser: Chooser, tuned: Tuned, definition: Flat, **_: object
-) -> list[jax.Array]:
-    results = chooser.run(arrays, tuned)
-    return definition(*arrays) if results is None else results
+def _run_eagerly(*arrays: jax.Array, forms: Forms) -> list[jax.Array]:
+    results = forms.chooser.run(arrays, forms)
+    return forms.definition(*arrays) if results is None else results
 
 
-def _lower(
-    context: Context,
-    *values: Lowered,
-    chooser: Chooser,
-    tuned: Tuned,
-    definition: Flat,
-    **_: object,
-) -> Lowered:
-    lowered = chooser.lower(context, values, tuned)
-    return mlir.lower_fun(definition)(context, *values) if lowered is None else lowered
+def _lower(context: Context, *values: Lowered, forms: Forms) -> Lowered:
+    lowered = forms.chooser.lower(context, values, forms)
+    return mlir.lower_fun(forms.definition)(context, *values) if lowered is None else lowered
 
 
-def _differentiate(
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
-    *,
-    chooser: Chooser,
-    definition: Flat,
-    **_: object,
-) -> Any:
-    chooser.fall_back("it is being differentiated, and the kernel has no derivative.")
+def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], *, forms: Forms) -> Any:
+    forms.chooser.fall_back("it is being differentiated, and the kernel has no derivative.")
     # Zero tangents stay out: times an infinite derivative they would give NaN.
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    of_moving = functools.partial(_call_replacing, definition, primals, moving)
+    of_moving = functools.partial(_call_replacing, forms.definition, primals, moving)
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _transpose(
-    cotangents: Sequence[Any],
-    *arrays: Any,
-    chooser: Chooser,
-    definition: Flat,
-    transpose: Any,
-    **_: object,
-) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *arrays: Any, forms: Forms) -> list[Any]:
     cotangents = list(map(ad.instantiate_zeros, cotangents))
     linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x)]
-    if transpose:
-        pulled = transpose(cotangents, arrays)
+    if forms.transpose:
+        pulled = forms.transpose(cotangents, arrays)
     else:
-        chooser.fall_back("it is being transposed, and the kernel has no transpose.")
-        of_linear = functools.partial(_call_replacing, definition, arrays, linear)
+        forms.chooser.fall_back("it is being transposed, and the kernel has no transpose.")
+        of_linear = functools.partial(_call_replacing, forms.definition, arrays, linear)
         pulled = jax.linear_transpose(of_linear, *(arrays[i].aval for i in linear))(cotangents)
     return list(map(dict(zip(linear, pulled, strict=True)).get, range(len(arrays))))
 
@@ -178,18 +159,16 @@ def _call_replacing(
     return function(*(replaced.get(i, x) for i, x in enumerate(arrays)))
 
 
-def _batch(
-    arrays: Sequence[Any], axes: Sequence[Any], *, chooser: Chooser, definition: Flat, **_: object
-) -> Any:
-    chooser.fall_back("it is under vmap, and the kernel has no batch axis.")
-    results = jax.vmap(definition, in_axes=tuple(axes))(*arrays)
+def _batch(arrays: Sequence[Any], axes: Sequence[Any], *, forms: Forms) -> Any:
+    forms.chooser.fall_back("it is under vmap, and the kernel has no batch axis.")
+    results = jax.vmap(forms.definition, in_axes=tuple(axes))(*arrays)
     return results, [0] * len(results)
 
 
 _choice_p = Primitive("jk_choice")
 _choice_p.multiple_results = True
 _choice_p.def_impl(_run_eagerly)
-_choice_p.def_abstract_eval(lambda *_, avals, **__: avals)
+_choice_p.def_abstract_eval(lambda *_, forms: forms.avals)
 mlir.register_lowering(_choice_p, _lower)
 ad.primitive_jvps[_choice_p] = _differentiate
 ad.primitive_transposes[_choice_p] = _transpose

@@ -16,10 +16,10 @@ from jaxopt_kernels._src.backend.choice import (
     Chooser,
     Context,
     Flat,
+    Forms,
     Lowered,
     Operands,
     Result,
-    Tuned,
     choose,
 )
 from jaxopt_kernels._src.backend.placement import Layout, Placement, placement_of
@@ -117,12 +117,8 @@ def call_by_leaf(
             again = functools.partial(call_by_leaf, backend, subject, kernel, xla)
             return jax.jit(lambda arrays: again(*operands.rebuild(arrays)))(operands.arrays)
     if placement.layout is Layout.EXPLICIT:
-        return choose(
-            chooser,
-            functools.partial(shards.on_explicit_axes, placement.mesh, kernel),
-            xla,
-            operands,
-        )
+        on_shards = functools.partial(shards.on_explicit_axes, placement.mesh, kernel)
+        return choose(chooser, on_shards, xla, operands)
     if placement.layout is Layout.AUTOMATIC and placement.mesh.size > 1:
         owned = shards.owners(shared, leaves)
         chooser.partitioned = OnAutomaticAxes(
@@ -143,10 +139,10 @@ class _ByBackend(Chooser):
 class OnXla(_ByBackend):
     """For an operation that has no kernel, unless it is transposed."""
 
-    def lower(self, context: Context, values: Lowered, tuned: Tuned) -> None:
+    def lower(self, context: Context, values: Lowered, forms: Forms) -> None:
         self.fall_back("it has no kernel.")
 
-    def run(self, arrays: Sequence[jax.Array], tuned: Tuned) -> None:
+    def run(self, arrays: Sequence[jax.Array], forms: Forms) -> None:
         self.fall_back("it has no kernel.")
 
 
@@ -155,17 +151,15 @@ class _ByPlatform(_ByBackend):
     placement: Placement
     partitioned: OnAutomaticAxes | None = None
 
-    def lower(self, context: Context, values: Lowered, tuned: Tuned) -> Lowered | None:
-        module, layout = context.module_context, self.placement.layout
+    def lower(self, context: Context, values: Lowered, forms: Forms) -> Lowered | None:
+        module, (layout, mesh) = context.module_context, self.placement
         platform = " and ".join(module.platforms)
         devices = getattr(module.axis_context, "num_devices", None)
-        if (form := self._form_for(platform, tuned)) is None:
+        if (form := self._form_for(platform, forms)) is None:
             return None
         if module.lowering_parameters.for_export:
             self.fall_back("an exported program must run where this library is not installed.")
-        elif layout in (Layout.WHOLE, Layout.AUTOMATIC) and devices != max(
-            self.placement.mesh.size, 1
-        ):
+        elif layout in (Layout.WHOLE, Layout.AUTOMATIC) and devices != max(mesh.size, 1):
             self.fall_back("the program is for several devices, but its arrays name no mesh.")
         elif self.partitioned and (reason := self.partitioned.obstacle(platform)):
             self.fall_back(reason)
@@ -176,7 +170,7 @@ class _ByPlatform(_ByBackend):
                 return mlir.lower_fun(form)(context, *values)
         return None
 
-    def run(self, arrays: Sequence[jax.Array], tuned: Tuned) -> list[jax.Array] | None:
+    def run(self, arrays: Sequence[jax.Array], forms: Forms) -> list[jax.Array] | None:
         devices = {device for x in arrays if isinstance(x, jax.Array) for device in x.devices()}
         if len(devices) != 1:
             self.fall_back(
@@ -186,22 +180,22 @@ class _ByPlatform(_ByBackend):
         (device,) = devices
         is_cuda = device.platform == "gpu" and device in library.devices("cuda")
         platform = "cuda" if is_cuda else device.platform
-        if form := self._form_for(platform, tuned):
+        if form := self._form_for(platform, forms):
             with self._if_it_has_a_kernel(platform):
                 return form(*arrays)
         return None
 
-    def _form_for(self, platform: str, tuned: Tuned) -> Flat | None:
+    def _form_for(self, platform: str, forms: Forms) -> Flat | None:
         build = library.BUILDS.get(platform)
         if build is library.CPU:
-            return tuned.traced
+            return forms.traced
         if build is None or not (build.is_proven or self.backend == "native"):
             self.fall_back(f"there is no kernel for {platform}.")
         # Lowering for a platform that this process cannot run needs no library.
         elif (reason := library.why_unavailable(platform)) and library.devices(platform):
             self.fall_back(f"there are no kernels for {platform}: {reason}")
         else:
-            return library.calling(build, tuned.source)
+            return library.calling(build, forms.source)
         return None
 
     @contextlib.contextmanager

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxopt_kernels._src.backend.choice import Chooser, Context, Lowered, Operands, Tuned, choose
+from jaxopt_kernels._src.backend.choice import Chooser, Context, Forms, Lowered, Operands, choose
 from jaxopt_kernels._src.backend.placement import Layout, placement_of
 from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
 
@@ -72,11 +72,11 @@ def fused_sums(
 class _OnOneDevice(Chooser):
     """Arrays that name no mesh may still be split, by `jit` or after an export."""
 
-    def lower(self, context: Context, values: Lowered, tuned: Tuned) -> Lowered | None:
+    def lower(self, context: Context, values: Lowered, forms: Forms) -> Lowered | None:
         module = context.module_context
         is_alone = getattr(module.axis_context, "num_devices", None) == 1
         if is_alone and not module.lowering_parameters.for_export:
-            return super().lower(context, values, tuned)
+            return super().lower(context, values, forms)
         return None
 
 

@@ -181,7 +181,7 @@ def _apply(equations: Sequence[Equation], inputs: list[_Value]) -> list[_Value]:
     if name in (*programs.CALLS, *programs.CUSTOM_DERIVATIVES):
         return _run(list(map(programs.called_by, equations)), inputs)
     if name == "jk_choice":  # This library's operations, by their definitions.
-        return _run([_traced(e.params["definition"], e) for e in equations], inputs)
+        return _run([_traced(e.params["forms"].definition, e) for e in equations], inputs)
     if name == "cond":  # Later steps may take another branch.
         index, *operands = inputs
         branches = [_run(b, operands) for b in zip(*(x["branches"] for x in settings), strict=True)]
