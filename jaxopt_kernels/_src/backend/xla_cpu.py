@@ -40,9 +40,22 @@ def disguised(t: jax.Array) -> jax.Array:
 
 def as_product(x: jax.Array, t: jax.Array) -> jax.Array:
     """x times a 1 that XLA cannot see. It adds a large product a tenth faster than a bare array."""
-    if not isinstance(x.size, int) or x.size <= _BLOCK:
+    if not isinstance(x, jax.core.Tracer):
         return x
-    return _on_cpu(lambda x, t: x * jnp.minimum(t, 1).astype(x.dtype), x, t)
+
+    def if_large(x: jax.Array, t: jax.Array) -> jax.Array:
+        if not isinstance(x.size, int) or x.size <= _BLOCK:
+            return x
+        return _on_cpu(lambda x, t: x * jnp.minimum(t, 1).astype(x.dtype), x, t)
+
+    return choose(Hint(), if_large, if_large, Operands((x, t)))
+
+
+class Hint(Chooser):
+    """Marks an operation that returns its first operand, in a way that depends on its size.
+
+    `lazy_rows` does not look into it, as it refuses a program that changes with a table's length.
+    """
 
 
 def _on_cpu(same: Callable[..., jax.Array], x: jax.Array, *others: jax.Array) -> jax.Array:

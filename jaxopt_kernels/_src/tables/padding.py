@@ -19,6 +19,7 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.tree_util import keystr
 
+from jaxopt_kernels._src.backend.xla_cpu import Hint
 from jaxopt_kernels._src.base import programs
 from jaxopt_kernels._src.base.programs import Equation, Program
 from jaxopt_kernels._src.base.types import Axes, Params, PyTree
@@ -181,6 +182,8 @@ def _apply(equations: Sequence[Equation], inputs: list[_Value]) -> list[_Value]:
     if name in (*programs.CALLS, *programs.CUSTOM_DERIVATIVES):
         return _run(list(map(programs.called_by, equations)), inputs)
     if name == "jk_choice":  # This library's operations, by their definitions.
+        if isinstance(settings[0]["forms"].chooser, Hint):
+            return inputs[:1]
         return _run([_traced(e.params["forms"].definition, e) for e in equations], inputs)
     if name == "cond":  # Later steps may take another branch.
         index, *operands = inputs
