@@ -16,8 +16,7 @@ from jaxopt_kernels._src.base.types import AxisName, Mask, Params, Scalar, Scale
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.rule import Leaf, Slot
-from jaxopt_kernels._src.tables.idle_forms import Coasting
-from jaxopt_kernels._src.tables.idling import IdlingRule, Rates
+from jaxopt_kernels._src.tables.idling import Coasting, IdlingRule, Rates
 
 
 class MomentumState(NamedTuple):

@@ -15,8 +15,7 @@ from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import Options
 from jaxopt_kernels._src.engine.rule import Leaf, Slot
 from jaxopt_kernels._src.optimizers.momentum import Velocity
-from jaxopt_kernels._src.tables.idle_forms import Coasting, Fading
-from jaxopt_kernels._src.tables.idling import IdlingRule
+from jaxopt_kernels._src.tables.idling import Coasting, Fading, IdlingRule
 
 DECAY_IS_SCALED = (
     "its weight_decay enters the sum of squares, so each idle row would move in a way of its own. "

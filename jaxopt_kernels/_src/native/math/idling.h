@@ -1,4 +1,4 @@
-// What idle steps do to one element. A passage holds the numbers that tables/idle_forms.py keeps
+// What idle steps do to one element. A passage holds the numbers that tables/idling.py keeps
 // for the steps that a row has missed, in that order.
 #pragma once
 
