@@ -33,8 +33,11 @@ class Build(NamedTuple):
 
     @property
     def kernels(self) -> Mapping[str, int]:
-        """The address of each kernel's handler, by name. The library must exist."""
-        return _kernels(self.path)
+        """The address of each kernel's handler, by name. The C++ side is native/ffi/exports.h."""
+        found: dict[bytes, int] = {}
+        take = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)(found.__setitem__)
+        _open(self.path).jk_list_kernels(take)
+        return {name.decode(): address for name, address in found.items()}
 
 
 CUDA = Build(
@@ -96,15 +99,6 @@ def why_unavailable(platform: str = "cpu") -> str | None:
 @functools.cache
 def _open(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
-
-
-@functools.cache
-def _kernels(path: Path) -> dict[str, int]:
-    """The C++ side is native/ffi/exports.h."""
-    found: dict[bytes, int] = {}
-    take = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)(found.__setitem__)
-    _open(path).jk_list_kernels(take)
-    return {name.decode(): address for name, address in found.items()}
 
 
 @functools.cache

@@ -9,13 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.backend import dispatch
-from jaxopt_kernels._src.base.arguments import (
-    FRACTION,
-    NON_NEGATIVE,
-    as_dtype,
-    flag,
-    number,
-)
+from jaxopt_kernels._src.base.arguments import FRACTION, NON_NEGATIVE, as_dtype, flag, number
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import AxisName, Scalar
 from jaxopt_kernels._src.norm.moments import Batch, Moments

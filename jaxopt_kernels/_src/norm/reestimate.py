@@ -1,6 +1,5 @@
 """Measuring a model's batch norm statistics afresh over a data set."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
 
@@ -65,13 +64,11 @@ def reestimate_batch_norm(
     return model.structure.unflatten(leaves)
 
 
-@dataclasses.dataclass
 class _Pool:
     """The moments of the batches so far, by channel."""
 
-    weight: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(()))
-    mean: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(()))
-    var: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(()))
+    def __init__(self) -> None:
+        self.weight, self.mean, self.var = (np.zeros(()) for _ in range(3))
 
     def add(self, size: float, mean: np.ndarray, var: np.ndarray) -> None:
         usable = np.isfinite(mean) & np.isfinite(var) & (size > 0)

@@ -1,5 +1,5 @@
 """Row-sparse gradients of ordinary losses, the rows that a loss reads, and embedding bags.
 
-It interprets the loss's jaxpr to find the look-ups in each table. It knows nothing of optimizers,
-and imports step and what lies below that.
+Start at `grad`, which runs the gradient's jaxpr through `interpreter`; at `touched`, which runs the
+loss's through `reads`; or at `bags`. It knows no optimizer, and imports step and what lies below.
 """

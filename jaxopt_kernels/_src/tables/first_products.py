@@ -38,11 +38,8 @@ def with_first_products(step: Step, tables: Sequence[Table], history: History) -
         return lax.platform_dependent(cpu=in_pieces, default=at_once)
 
     if not isinstance(is_first, jax.core.Tracer):
-        return (
-            history._replace(products=_at_once(step, tables, history.steps))
-            if is_first
-            else history
-        )
+        products = _at_once(step, tables, history.steps) if is_first else old
+        return history._replace(products=products)
     unsummed = (set(varying_axes(x)) - set(step.sum_axes(x)) for x in tables)
     axes = set(varying_axes(history, step.rule, step.t)).union(*unsummed)
     products = lax.cond(

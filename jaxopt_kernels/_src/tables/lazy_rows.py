@@ -34,10 +34,7 @@ from jaxopt_kernels._src.tables.catch_up import CatchingUp
 from jaxopt_kernels._src.tables.idling import IdlingRule
 from jaxopt_kernels._src.tables.padding import check_padding
 from jaxopt_kernels._src.tables.state import CatchUpState
-from jaxopt_kernels._src.tables.state_layout import (
-    check_supported,
-    owners_of_state,
-)
+from jaxopt_kernels._src.tables.state_layout import check_supported, owners_of_state
 
 
 def lazy_rows(
