@@ -31,6 +31,7 @@ export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 
 demo: $(call needs,demo)
 	$(RUN) -m jaxopt_kernels
+	$(RUN) examples/recommender.py
 	$(RUN) examples/digits.py
 	$(RUN) examples/outliers.py
 	$(RUN) examples/word_vectors.py

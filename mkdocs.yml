@@ -8,6 +8,7 @@ theme:
 nav:
   - Home: index.md
   - start.md
+  - trainer.md
   - optimizers.md
   - wrappers.md
   - sparse.md
@@ -21,12 +22,13 @@ nav:
   - gpu.md
   - scaling.md
   - performance.md
+  - benchmarks/results/cpu_steps.md
   - benchmarks/results/cpu.md
   - api.md
   - contributing.md
 
 exclude_docs: "*.py*"
-not_in_nav: /benchmarks/results/gpu.md
+not_in_nav: /benchmarks/results/gpu*.md
 hooks: [docs/include_results.py]
 
 # `--strict` turns these into errors.

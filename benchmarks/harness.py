@@ -26,6 +26,7 @@ class Runner(NamedTuple):
     outcome: Callable[[], list[np.ndarray]] = list
     compile_seconds: float | None = None
     temporary_bytes: int | None = None
+    held_bytes: int | None = None  # Of the arguments.
 
 
 class Contender(NamedTuple):
@@ -50,6 +51,8 @@ class Workload(NamedTuple):
     calls: int = 1  # Steps in one sample.
     rounds: int | None = None  # By default, as many as fit.
     cold: bool = False  # Time one step, with JAX's caches empty.
+    wakes: bool = True  # Whether a step goes before each sample. A long one needs none.
+    devices: int = 1  # If the process has fewer, it runs in one that simulates them.
 
     @property
     def title(self) -> str:
@@ -114,7 +117,7 @@ def _sample(runner: Runner, workload: Workload, calls: int) -> float:
     time.sleep(_SETTLE_SECONDS)
     if workload.cold:
         jax.clear_caches()
-    else:
+    elif workload.wakes:
         runner.step()  # Wakes this contender's threads.
     start = time.perf_counter()
     for _ in range(calls):
@@ -124,7 +127,7 @@ def _sample(runner: Runner, workload: Workload, calls: int) -> float:
 
 def _rounds(workload: Workload, runners: list[Runner], rounds: int | None) -> np.ndarray:
     """Seconds, by round and runner."""
-    rounds = 1 if workload.cold else rounds or workload.rounds
+    rounds = (workload.rounds or 1) if workload.cold else rounds or workload.rounds
     calls = [x.calls or workload.calls for x in workload.contenders] + [workload.calls]
     fewest, most = (rounds, rounds) if rounds else (MIN_ROUNDS, MAX_ROUNDS)
     samples: list[list[float]] = []
@@ -159,6 +162,7 @@ def measure(workload: Workload, rounds: int | None = None) -> Result:
             has_floor=bool(floor) and contender.computes == workload.contenders[0].computes,
             compile_seconds=runner.compile_seconds,
             temporary_bytes=runner.temporary_bytes,
+            held_bytes=runner.held_bytes,
             distance=gaps.get(contender.name),
         )
         for contender, runner, times in zip(workload.contenders, runners, samples.T, strict=False)

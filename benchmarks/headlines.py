@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks import report
-from benchmarks.results import Run, medians
+from benchmarks.results import Row, Run, medians
 
 
 class Headline(NamedTuple):
@@ -141,3 +141,24 @@ def _distance(run: Run) -> Iterator[str]:
 def text(run: Run) -> str:
     header = ["| Step, in float32 | Ours | Peer | Speed |", "|---|--:|--:|--:|"]
     return "\n".join([report.heading(run), *header, *_rows(run), *_distance(run)]) + "\n"
+
+
+def whole_steps(run: Run) -> str:
+    """The trainer beside optax, in each workload that has both."""
+
+    def figures(row: Row) -> str:
+        size = (row.get("held_bytes") or 0) + (row["temporary_bytes"] or 0)
+        return f"{size / 1e9:.2f} GB, {_time(row['quartiles'][1])}"
+
+    lines = [
+        report.heading(run),
+        "| Whole step, in float32 | `jk.trainer` | optax |",
+        "|---|--:|--:|",
+    ]
+    for result in run["results"]:
+        peer, ours = result["rows"][0], result["rows"][-1]
+        if peer["name"].startswith("optax"):
+            lines.append(
+                f"| {result['name']}: {result['case']} | {figures(ours)} | {figures(peer)} |"
+            )
+    return "\n".join(lines) + "\n"

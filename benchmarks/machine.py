@@ -11,7 +11,8 @@ import jax
 
 from jaxopt_kernels._src.backend import library
 
-jax.config.update("jax_num_cpu_devices", 2)  # For the rows on a mesh. The others use the first.
+# For the rows on a mesh. The others use the first.
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 2)))
 DEVICE = jax.default_backend()
 ON_CPU = DEVICE == "cpu"
 _HAS_CUDA_KERNELS = bool(library.devices("cuda")) and not library.why_unavailable("cuda")

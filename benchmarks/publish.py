@@ -8,9 +8,19 @@ from benchmarks import headlines, report
 from benchmarks.results import Run
 
 ROOT = Path(__file__).parents[1]
-_START, _END = "<!-- headlines -->\n", "<!-- end of headlines -->\n"
+PAGES = "cpu", "cpu_steps", "gpu", "gpu_steps"
+# The pages that the README and the manual quote: the marker there, and what stands inside it.
+_QUOTED = {"cpu": ("headlines", headlines.text), "cpu_steps": ("steps", headlines.whole_steps)}
+_STEPS_LEGEND = """\
+`python -m benchmarks --render {name}` writes this page from `{name}.json`.
+The manual has [the method and the workloads](../../docs/performance.md#method).
+
+*Speed* is the first row's median time over this row's, and *distance* is that of their weights,
+over how far those have moved. *Held MB* has a step's arguments, and *Temporary MB* all else that
+XLA reserves for it. On several devices, both are those of one.
+"""
 _LEGEND = """\
-`python -m benchmarks --render {device}` writes this page from `{device}.json`.
+`python -m benchmarks --render {name}` writes this page from `{name}.json`.
 The manual has [the method and the workloads](../../docs/performance.md#method).
 
 - *Speed* is the first row's median time over this row's.
@@ -30,49 +40,60 @@ The manual has [the method and the workloads](../../docs/performance.md#method).
 """
 
 
-def _file(device: str, suffix: str, root: Path) -> Path:
-    return root / "benchmarks" / "results" / f"{device}.{suffix}"
+def _file(name: str, suffix: str, root: Path) -> Path:
+    return root / "benchmarks" / "results" / f"{name}.{suffix}"
 
 
-def save(run: Run, root: Path = ROOT) -> None:
-    path = _file(run["device"], "json", root)
+def save(name: str, run: Run, root: Path = ROOT) -> None:
+    path = _file(name, "json", root)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(run, indent=1) + "\n", encoding="utf-8")
 
 
-def load(device: str, root: Path = ROOT) -> Run:
-    return json.loads(_file(device, "json", root).read_text(encoding="utf-8"))
+def load(name: str, root: Path = ROOT) -> Run:
+    return json.loads(_file(name, "json", root).read_text(encoding="utf-8"))
 
 
-def _with_headlines(page: Path, run: Run) -> str:
-    before, _, rest = page.read_text(encoding="utf-8").partition(_START)
-    _, end, after = rest.partition(_END)
-    if not end:
-        raise ValueError(f"{page} needs the lines {_START.strip()} and {_END.strip()}.")
-    return f"{before}{_START}\n{headlines.text(run)}\n{_END}{after}"
+def _quoting(page: Path, marker: str, text: str) -> str:
+    start, end = f"<!-- {marker} -->\n", f"<!-- end of {marker} -->\n"
+    before, _, rest = page.read_text(encoding="utf-8").partition(start)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise ValueError(f"{page} needs the lines {start.strip()} and {end.strip()}.")
+    return f"{before}{start}\n{text}\n{end}{after}"
 
 
-def pages(run: Run, root: Path = ROOT, *, with_chart: bool) -> dict[Path, str]:
-    """The text of the run's own page and, for a CPU's run, of those that quote its headlines."""
-    device = run["device"]
-    parts = [f"# Results on {device.upper()}\n", report.heading(run), _LEGEND.format(device=device)]
+def pages(name: str, root: Path = ROOT, *, with_chart: bool) -> dict[Path, str]:
+    """The text of a saved run's own page, and of those that quote its headlines."""
+    run = load(name, root)
+    title, legend = (
+        ("Results", _LEGEND) if name == run["device"] else ("Whole steps", _STEPS_LEGEND)
+    )
+    parts = [
+        f"# {title} on {run['device'].upper()}\n",
+        report.heading(run),
+        legend.format(name=name),
+    ]
     if with_chart:
-        parts.append(f"![Each row's time over its floor]({device}.svg)\n")
+        parts.append(f"![Each row's time over its floor]({name}.svg)\n")
     parts += report.tables(run["results"], with_targets=False)
-    texts = {_file(device, "md", root): "\n".join(parts)}
-    if device == "cpu":
+    texts = {_file(name, "md", root): "\n".join(parts)}
+    if name in _QUOTED:
+        marker, headlines_of = _QUOTED[name]
         for page in (root / "README.md", root / "docs" / "performance.md"):
-            texts[page] = _with_headlines(page, run)
+            texts[page] = _quoting(page, marker, headlines_of(run))
     return texts
 
 
-def render(device: str, root: Path = ROOT) -> None:
-    run, with_chart = load(device, root), bool(find_spec("matplotlib"))
+def render(name: str, root: Path = ROOT) -> None:
+    run = load(name, root)
+    with_chart = any(result["floor_seconds"] for result in run["results"])
+    if with_chart and not find_spec("matplotlib"):
+        with_chart = False
+        print("The chart is left out: matplotlib is not installed.")
     if with_chart:
         from benchmarks import chart
 
-        chart.draw(run, _file(device, "svg", root))
-    else:
-        print("The chart is left out: matplotlib is not installed.")
-    for page, text in pages(run, root, with_chart=with_chart).items():
+        chart.draw(run, _file(name, "svg", root))
+    for page, text in pages(name, root, with_chart=with_chart).items():
         page.write_text(text, encoding="utf-8")

@@ -1,7 +1,7 @@
 """The record of a run, as it is kept in JSON. The tables and the chart are made from it."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from benchmarks.targets import FLOOR, Target
 
@@ -13,6 +13,7 @@ class Row(TypedDict):
     has_floor: bool  # A row that computes something cheaper than the baseline has none.
     compile_seconds: float | None
     temporary_bytes: int | None
+    held_bytes: NotRequired[int | None]
     distance: float | None  # From the outcome of the first row of its kind, relative to that.
 
 

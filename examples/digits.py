@@ -87,25 +87,17 @@ def train(recipe: Recipe, epochs: int = EPOCHS) -> float:
     batches = len(images) // BATCH_SIZE
     schedule = optax.warmup_cosine_decay_schedule(0, recipe.peak_rate, batches, epochs * batches)
     tx = recipe.optimizer(schedule, max_grad_norm=1.0, skip_nonfinite=True)
-
-    @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
-    def step(params: Any, state: Any, stats: Any, *batch: Any) -> tuple[Any, Any, Any, jax.Array]:
-        (loss, stats), grads = jax.value_and_grad(loss_and_stats, has_aux=True)(
-            params, stats, *batch
-        )
-        params, state = jk.step(tx, grads, state, params)
-        return params, state, stats, loss
-
-    params, stats = init_model(recipe.dtype)
-    state, rng = tx.init(params), np.random.default_rng(0)
+    trainer = jk.trainer(loss_and_stats, tx, has_state=True)
+    run, rng = trainer.init(*init_model(recipe.dtype)), np.random.default_rng(0)
     for epoch in range(1, epochs + 1):
         losses = []
         for rows in rng.permutation(len(images))[: batches * BATCH_SIZE].reshape(batches, -1):
-            params, state, stats, loss = step(params, state, stats, images[rows], labels[rows])
-            losses.append(loss)
+            run, report = trainer.step(run, images[rows], labels[rows])
+            losses.append(report.loss)
         if epoch == 1 or epoch % 5 == 0:
             print(f"  epoch {epoch:2}/{epochs}  training loss {np.mean(losses):.4f}", flush=True)
-    logits, _ = jax.jit(predict, static_argnums=3)(params, stats, held_out_images, False)
+    infer = functools.partial(predict, training=False)
+    run, (logits, _) = trainer.evaluate(run, infer, run.model_state, held_out_images)
     return float(np.mean(logits.argmax(-1) == held_out_labels))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,14 +31,11 @@ def held_out_error(loss: Callable[..., jax.Array]) -> float:
     """The RMS error on the held-out data, after training with this loss."""
     x, y, held_out_x, held_out_y = make_data()
     tx = jk.momentum(optax.cosine_decay_schedule(0.05, STEPS))
-
-    def step(_: int, carry: Any) -> Any:
-        weights, state = carry
-        grads = jax.grad(lambda w: loss(jnp.dot(x, w), y))(weights)
-        return jk.step(tx, grads, state, weights)
-
-    start = jnp.zeros(9)
-    weights, _ = jax.lax.fori_loop(0, STEPS, step, (start, tx.init(start)))
+    trainer = jk.trainer(lambda weights, x, y: loss(x @ weights, y), tx)
+    run = trainer.init(jnp.zeros(9))
+    for _ in range(STEPS):
+        run, _ = trainer.step(run, x, y)
+    weights = trainer.params(run)
     return float(np.sqrt(np.mean((held_out_x @ weights - held_out_y) ** 2)))
 
 

@@ -105,27 +105,15 @@ def held_out_loss(corpus: Corpus, params: Any) -> float:
 
 def train(corpus: Corpus, form: str, steps: int) -> Run:
     rate = optax.cosine_decay_schedule(RATE, steps)
-    tx, gradient = optax.adamw(rate, weight_decay=DECAY), jax.value_and_grad(loss)
-    if form != DENSE:
-        tables = True if form == CATCH_UP else None
-        tx = jk.lazy_rows(jk.adamw(rate, weight_decay=DECAY), catch_up=tables)
-        gradient = jk.sparse_value_and_grad(loss, True)
-
-    @jax.jit(donate_argnums=(0, 1))
-    def step(params: Any, state: Any, *batch: Any) -> tuple[Any, Any]:
-        if form == CATCH_UP:
-            rows = jk.touched_rows(loss, True)(params, *batch)
-            params, state = jk.catch_up(tx, state, params, rows)
-        return jk.step(tx, gradient(params, *batch)[1], state, params)
-
-    params, seconds = init_params(corpus), []
-    state = tx.init(params)
+    tx = (optax.adamw if form == DENSE else jk.adamw)(rate, weight_decay=DECAY)
+    tx = jk.lazy_rows(tx) if form == LAZY else tx
+    trainer = jk.trainer(loss, tx, tables=None if form == DENSE else True)
+    run, seconds = trainer.init(init_params(corpus)), []
     for batch in itertools.islice(corpus.batches(held_out=False), steps):
         start = time.perf_counter()
-        params, state = jax.block_until_ready(step(params, state, *batch))
+        run, _ = jax.block_until_ready(trainer.step(run, *batch))
         seconds.append(time.perf_counter() - start)
-    if form == CATCH_UP:
-        params, state = jk.catch_up(tx, state, params)
+    params = trainer.params(run)
     # The median leaves out compilation.
     return Run(params, held_out_loss(corpus, params), float(np.median(seconds)))
 

@@ -24,9 +24,12 @@ from jaxopt_kernels._src.step.stepper import step
 from jaxopt_kernels._src.tables.catch_up import catch_up
 from jaxopt_kernels._src.tables.lazy_rows import lazy_rows
 from jaxopt_kernels._src.tables.state import CatchUpState
+from jaxopt_kernels._src.trainer.trainer import Trainer, TrainerState, trainer
+from jaxopt_kernels._src.trainer.whole_step import StepReport
 from jaxopt_kernels._src.transforms.clipping import clip_by_global_norm, global_norm
 from jaxopt_kernels._src.transforms.master_params import master_params
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecisionState, mixed_precision
+from jaxopt_kernels._src.transforms.partition import partition
 from jaxopt_kernels._src.transforms.skip_together import SkipTogetherState, skip_together
 
 __all__ = [
@@ -40,6 +43,9 @@ __all__ = [
     "RMSPropState",
     "RowSparse",
     "SkipTogetherState",
+    "StepReport",
+    "Trainer",
+    "TrainerState",
     "adagrad",
     "adamw",
     "all_finite",
@@ -57,6 +63,7 @@ __all__ = [
     "master_params",
     "mixed_precision",
     "momentum",
+    "partition",
     "reestimate_batch_norm",
     "rmsprop",
     "skip_together",
@@ -65,4 +72,5 @@ __all__ = [
     "sparse_value_and_grad",
     "step",
     "touched_rows",
+    "trainer",
 ]

@@ -11,6 +11,7 @@ from devices import make_mesh
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxopt_kernels._src.backend import library
+from jaxopt_kernels._src.trainer import early
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -66,6 +67,19 @@ def x64():
 @pytest.fixture
 def mesh():
     return make_mesh(i=2)
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """The leaves that a trainer steps early, each with whether that went by layer."""
+    found, keep = {}, early.EarlyStep.keep
+
+    def recorded(self, held, summary, *, by_layer):
+        found.update(dict.fromkeys(held, by_layer))
+        keep(self, held, summary, by_layer=by_layer)
+
+    monkeypatch.setattr(early.EarlyStep, "keep", recorded)
+    return found
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -9,7 +9,7 @@ import traceback
 
 import pytest
 
-OPTIONAL = {"equinox", "flax", "hypothesis", "matplotlib", "orbax", "sklearn", "torch"}
+OPTIONAL = {"equinox", "flax", "hypothesis", "matplotlib", "orbax", "pandas", "sklearn", "torch"}
 
 
 def absent_package(error):

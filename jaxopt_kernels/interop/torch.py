@@ -81,7 +81,7 @@ def import_optimizer(
 
     Returns:
         `params, tx, state`. With one group and nothing frozen, `state` is that of this library's
-            optimizer; otherwise it is an `optax.partition`'s, with labels "group0", "group1", ...
+            optimizer; otherwise it is a `jk.partition`'s, with labels "group0", "group1", ...
 
     >>> import numpy as np, jaxopt_kernels as jk
     >>> from jaxopt_kernels.interop.torch import import_optimizer
@@ -134,7 +134,6 @@ def import_optimizer(
         params,
         fields | {"master": exact},
         limit,
-        **options,
     )
     return params, tied(tx, params, layout, tensors, groups, held), state
 

@@ -60,7 +60,7 @@ def published(device, root, text=STALE):
         page.parent.mkdir(exist_ok=True)
         page.write_text(text)
     run = {"device": device, "hardware": "Abacus", "versions": {}, "notes": []}
-    publish.save(run | {"results": [result("a", 0.001), result("b", 0.004)]}, root)
+    publish.save(device, run | {"results": [result("a", 0.001), result("b", 0.004)]}, root)
     publish.render(device, root)
     return [page.read_text(encoding="utf-8") for page in pages]
 
@@ -94,7 +94,7 @@ def test_the_pages_are_what_the_saved_results_give(saved):
     from benchmarks import publish
 
     with_chart = saved.with_suffix(".svg").exists()
-    for page, text in publish.pages(publish.load(saved.stem), with_chart=with_chart).items():
+    for page, text in publish.pages(saved.stem, with_chart=with_chart).items():
         assert page.read_text(encoding="utf-8") == text, (
             f"Run python -m benchmarks --render {saved.stem}"
         )

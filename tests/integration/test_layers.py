@@ -8,7 +8,7 @@ import pytest
 SOURCE = Path(__file__).parents[2] / "jaxopt_kernels/_src"
 FROM_THE_BOTTOM = [
     *("base", "backend", "losses", "norm", "rows", "storage", "step", "engine"),
-    *("sparse_grad", "tables", "optimizers", "transforms", "torch_import"),
+    *("sparse_grad", "tables", "optimizers", "transforms", "trainer", "torch_import"),
 ]
 
 

@@ -29,7 +29,7 @@ def recipe(title):
     return module
 
 
-TITLES = re.findall(r"^## (.*)\n(?:(?!^## )[\s\S])*?^```python", PAGE, re.M)
+TITLES = re.findall(r"^## (.*)\n(?:(?!^## )[\s\S])*?^def train_step", PAGE, re.M)
 
 
 @pytest.mark.parametrize("title", TITLES)
@@ -140,7 +140,7 @@ def test_loss_scaling_backs_off_and_then_saves_gradients_that_would_underflow():
 
 
 def test_accumulation_is_the_whole_batch_less_bad_micro_batches():
-    r = recipe("Gradient accumulation")
+    r = recipe("Accumulating")
     params, state = r.params, r.state
     batches = list(zip(jnp.split(r.x, 4), jnp.split(r.y, 4), strict=True))
     batches.insert(2, (r.x[:8] * jnp.nan, r.y[:8]))
@@ -155,9 +155,10 @@ def test_accumulation_is_the_whole_batch_less_bad_micro_batches():
 
 def test_a_plateau_reduces_the_rate_as_optax_does_in_float32():
     r = recipe("Reducing the rate")
-    params, state = r.params, r.state
+    run = r.run
     for _ in range(39):
-        params, state = r.train_step(params, state, r.x, r.y)
+        run, _ = r.trainer.step(run, r.x, r.y)
+    params, state, _ = run
 
     tx = optax.chain(optax.lamb(0.3), optax.contrib.reduce_on_plateau(factor=0.5, patience=2))
     start = r.init(jnp.bfloat16)
@@ -176,19 +177,20 @@ def test_schedule_free_evaluates_as_in_float32():
 
 def test_a_frozen_leaf_has_no_master_and_no_state():
     r = recipe("Freezing")
-    start = r.init(jnp.bfloat16)
-    assert_same_bits(r.params["base"], start)
-    assert_close(abs(jk.master_params(r.state, r.params)["adapter"]["w"] - 0.5), [[1e-4]] * 4, 2e-3)
-    assert [x.shape for x in jax.tree.leaves(r.state) if x.ndim] == [(4, 1)] * 2
+    params, state, _ = r.run
+    assert_same_bits(params["base"], r.init(jnp.bfloat16))
+    assert_close(abs(jk.master_params(state, params)["adapter"]["w"] - 0.5), [[1e-4]] * 4, 2e-3)
+    assert [x.shape for x in jax.tree.leaves(state) if x.ndim] == [(4, 1)] * 2
 
 
 def test_seeded_masters_keep_the_digits_of_the_checkpoint():
     r = recipe("Masters from")
-    assert r.params["w"][0, 0] == 0.5
-    assert_same_bits(jk.master_params(r.state, r.params), r.checkpoint)
+    tx, (params, state, _) = jk.adamw(1e-4), r.run
+    assert params["w"][0, 0] == 0.5
+    assert_same_bits(jk.master_params(state, params), r.checkpoint)
     grads = jax.tree.map(jnp.ones_like, r.checkpoint)
-    params, state = jk.step(r.tx, grads, r.state, r.params)
-    expected, _ = jk.step(r.tx, grads, r.tx.init(r.checkpoint), r.checkpoint)
+    params, state = jk.step(tx, grads, state, params)
+    expected, _ = jk.step(tx, grads, tx.init(r.checkpoint), r.checkpoint)
     assert_close(jk.master_params(state, params), expected, 2e-7)
 
 
@@ -208,15 +210,9 @@ def test_the_average_is_that_of_float32_weights():
 
 def test_kept_weights_survive_a_donated_step():
     r = recipe("Masters from")
-    best = jk.master_params(r.state, r.params)
-    r.train_step(r.params, r.state, r.x, r.y)
+    best = jk.master_params(r.run.opt_state, r.run.stored_params)
+    r.trainer.step(r.run, r.x, r.y)
     assert_same_bits(best, r.checkpoint)
-
-
-def test_the_logged_norm_is_that_of_a_step_which_moves_no_parameter():
-    r = recipe("Logging")
-    assert_same_bits(r.params, r.init(jnp.bfloat16))
-    assert_close(r.update_norm, 2e-4, 1e-3)  # Adam's first step moves each of four weights by 1e-4.
 
 
 RATE = optax.linear_schedule(0.1, 0.01, 8)
@@ -246,10 +242,10 @@ def test_switching_continues_with_the_numbers_of_optax(old, new):
 
 def test_orbax_resumes_bit_for_bit():
     r = recipe("Resuming")
-    unbroken, resumed = r.start(), r.resumed
+    unbroken, resumed = r.trainer.init(r.init(jnp.bfloat16)), r.resumed
     for _ in range(25):
-        unbroken = r.train_step(unbroken, r.x, r.y)
-    r.train_step.clear_cache()  # As in a new process.
+        unbroken, _ = r.trainer.step(unbroken, r.x, r.y)
+    trainer = jk.trainer(r.loss, r.tx)  # As in a new process.
     for _ in range(20):
-        resumed = r.train_step(resumed, r.x, r.y)
+        resumed, _ = trainer.step(resumed, r.x, r.y)
     assert_same_bits(resumed, unbroken)

@@ -17,7 +17,7 @@ import jaxopt_kernels as jk
 
 FOLDER = Path(__file__).parent / "format_1"
 # The states that came later. They leave those of format 1 as they are.
-LATER_FOLDER = FOLDER.with_name("format_2")
+LATER_FOLDERS = FOLDER.with_name("format_2"), FOLDER.with_name("format_3")
 
 
 class OptimizerCase:
@@ -67,6 +67,33 @@ class CatchUpCase:
         return {"params": table, "state": state}
 
 
+class TrainerCase:
+    """The trainer chooses its wrappers: counters for one leaf, and masters for optax's group."""
+
+    def make(self, backend="auto"):
+        def loss(params, stats, x):
+            rows = params["table"][jnp.int32(9 * abs(x))] * jnp.float32(params["gain"])
+            y, stats = jk.batch_norm(rows, None, params["bias"], stats, training=True)
+            return jnp.sin(rows + y).sum() * x.sum(), stats
+
+        rate = optax.linear_schedule(0.1, 0.01, 10)
+        ours = jk.momentum(rate, weight_decay=0.1, skip_nonfinite=True, backend=backend)
+        labels = {"bias": "ours", "gain": "optax", "table": "ours"}
+        tx = jk.partition({"ours": ours, "optax": optax.sgd(rate, 0.5)}, labels)
+        return jk.trainer(loss, tx, has_state=True, tables="auto")
+
+    def draw(self, rng):
+        return np.float32(rng.random(4))
+
+    def start(self):
+        table = np.float32(np.random.default_rng(0).normal(size=(8192, 1)))
+        params = {"bias": np.ones(1, np.float32), "gain": jnp.bfloat16(1), "table": table}
+        return {"state": self.make().init(params, jk.batch_norm_init(1))}
+
+    def step(self, run, x, backend):
+        return {"state": self.make(backend).step(run["state"], x)[0]}
+
+
 class BatchNormCase:
     def draw(self, rng):
         return rng.normal(2, 3, size=(4, 3)).astype(np.float32)
@@ -95,8 +122,11 @@ CASES = {
     "catch_up_lamb": CatchUpCase(jk.lamb, weight_decay=0.01),
     "catch_up_momentum": CatchUpCase(jk.momentum, weight_decay=0.01),
     "catch_up_rmsprop": CatchUpCase(jk.rmsprop, centered=True, momentum=0.9),
+    "trainer": TrainerCase(),
 }
-FILES = {path.stem: path for folder in (FOLDER, LATER_FOLDER) for path in folder.glob("*.msgpack")}
+FILES = {
+    path.stem: path for folder in (FOLDER, *LATER_FOLDERS) for path in folder.glob("*.msgpack")
+}
 
 
 def record(case):
@@ -111,4 +141,6 @@ def record(case):
 if __name__ == "__main__":
     for name, case in CASES.items():
         if name not in FILES:
-            (LATER_FOLDER / f"{name}.msgpack").write_bytes(serialization.to_bytes(record(case)))
+            (LATER_FOLDERS[-1] / f"{name}.msgpack").write_bytes(
+                serialization.to_bytes(record(case))
+            )

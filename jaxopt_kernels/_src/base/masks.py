@@ -17,7 +17,7 @@ from jaxopt_kernels._src.base.types import Mask, Params, Path, PyTree, Scalar, S
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
-def _is_function(mask: Mask) -> bool:
+def is_function(mask: Mask) -> bool:
     # A mask shaped like an equinox model is callable too.
     return callable(mask) and all(map(callable, jax.tree.leaves(mask)))
 
@@ -41,7 +41,7 @@ def _not_static(name: str) -> TypeError:
 
 
 def check_mask(name: str, mask: Mask) -> None:
-    if _is_function(mask):
+    if is_function(mask):
         return
     for path, value in jax.tree.leaves_with_path(mask):
         if isinstance(value, jax.Array):
@@ -54,7 +54,7 @@ def check_mask(name: str, mask: Mask) -> None:
 
 
 def checked_scales(scales: Scales) -> Scales:
-    if _is_function(scales):
+    if is_function(scales):
         return scales
     return jax.tree.map_with_path(_checked_scale, scales)
 
@@ -72,7 +72,7 @@ def resolve_mask(name: str, mask: Mask, params: Params, default: bool) -> list[b
     """One boolean for each leaf of `params`."""
     if mask is None:
         mask = default
-    elif _is_function(mask):
+    elif is_function(mask):
         mask = mask(params)
         check_mask(name, mask)
     return [bool(on) for on in _spread(name, mask, params)]
@@ -80,7 +80,7 @@ def resolve_mask(name: str, mask: Mask, params: Params, default: bool) -> list[b
 
 def resolve_scales(scales: Scales, params: Params) -> list[Scalar | np.ndarray]:
     """One number or vector for each leaf of `params`, from what `checked_scales` returned."""
-    if _is_function(scales):
+    if is_function(scales):
         try:
             return _spread("lr_scale", checked_scales(scales(params)), params)
         except TypeError as error:
@@ -122,7 +122,7 @@ class _GuardingSignature(inspect.Signature):
         bound = super().bind(*args, **kwargs)
         bound.apply_defaults()  # functools.partial turns a mask into a default.
         for name, value in bound.arguments.items():
-            if name.endswith(("_mask", "lr_scale")) and _is_function(value):
+            if name.endswith(("_mask", "lr_scale")) and is_function(value):
                 bound.arguments[name] = functools.partial(_refuse_step_count, name, value)
             elif name == "seed" and isinstance(value, int) and 0 <= value < 2**32:
                 # As a Python int, it would become a hyper-parameter in the injected state.

@@ -1,5 +1,6 @@
 """Where operations must be told how their arrays are sharded: on explicit axes, and eagerly."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -36,6 +37,7 @@ def sharded_like_rows(vector: jax.Array, model: jax.Array) -> jax.Array:
     return jax.reshard(vector, sharding.update(spec=jax.P(sharding.spec[0])))
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)  # Traced once for equal leaves.
 def full_beside(
     param: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, value: ArrayLike
 ) -> jax.Array:

@@ -61,7 +61,7 @@ def prepare(
         i: x if i in fitting else with_values(x, clip.scale(values_of(x)))
         for i, x in leaves.items()
     }
-    nonfinite = _spoiled(norm.shrunk, clip) if options.skip_nonfinite else None
+    nonfinite = spoiled(norm.shrunk, clip) if options.skip_nonfinite else None
     return Gradients(_cast(tree, leaves), nonfinite=nonfinite, clip=clip, to_clip=fitting)
 
 
@@ -100,18 +100,19 @@ def _unclipped(tree: ParamTree, leaves: ByLeaf, options: Options) -> Gradients:
             if origin.parts[1] is first.parts[1]:
                 traded[i] = origin.parts[0]
     count = len({id(leaves[i]) for i in traded})
+    rounds = any(is_16_bit(leaves[i].dtype) for i in traded)
     clip = None if first is None else Clip(*first.parts[2:])
     leaves, nonfinite = _cast(tree, leaves | traded), None
     if options.skip_nonfinite:
         if first and clip and first.detail == (count, options.axis_name) and count == len(leaves):
-            nonfinite = _spoiled(first.parts[1], clip)
+            nonfinite = spoiled(first.parts[1], clip)
         else:
             nonfinite = norms.any_nonfinite(_arrays(tree, leaves), options.backend)
             nonfinite = nonfinite if clip is None else nonfinite | jnp.isnan(clip.factor)
-    return Gradients(leaves, nonfinite=nonfinite, clip=clip, to_clip=traded, rounds_clipped=True)
+    return Gradients(leaves, nonfinite=nonfinite, clip=clip, to_clip=traded, rounds_clipped=rounds)
 
 
-def _spoiled(shrunk_sum: jax.Array, clip: Clip) -> jax.Array:
+def spoiled(shrunk_sum: jax.Array, clip: Clip) -> jax.Array:
     """Whether any clipped gradient is not finite. A traced limit may be NaN too."""
     return ~jnp.isfinite(shrunk_sum) | jnp.isnan(clip.factor)
 

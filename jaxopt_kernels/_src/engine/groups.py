@@ -15,7 +15,7 @@ from jaxopt_kernels._src.base.dtypes import real_dtype
 from jaxopt_kernels._src.base.sharding import shard_count, sharded_like, sharded_like_rows
 from jaxopt_kernels._src.base.types import PyTree
 from jaxopt_kernels._src.engine import natively, on_xla
-from jaxopt_kernels._src.engine.leaves import Ratios, Step, SteppedLeaf, StoredLeaf
+from jaxopt_kernels._src.engine.leaves import Step, SteppedLeaf, StoredLeaf, Summary
 from jaxopt_kernels._src.step.trees import ParamTree
 
 
@@ -40,18 +40,18 @@ class Work:
         )
         self.leaves = {i: _sharded_alike(x) if self._reshards else x for i, x in leaves.items()}
         self.stepped: dict[int, SteppedLeaf] = {}
-        self._ratios: list[jax.Array] = []
+        self.summaries: list[Summary] = []  # In the order of `stepped`.
 
     def step_whole(self, leaves: Mapping[int, StoredLeaf]) -> None:
         """Steps every element of these leaves."""
         for group in self.groups(leaves, self.placement):
             step, own = group.step, [leaves[i] for i in group.indices]
-            stepped, ratios = dispatch.call_by_leaf(
+            stepped, summary = dispatch.call_by_leaf(
                 group.backend, group.subject, natively.run, on_xla.run, step, own
             )
             if not step.apply:
-                stepped = on_xla.with_updates(step, own, stepped, ratios)
-            self.record(group, stepped, ratios)
+                stepped = on_xla.with_updates(step, own, stepped, summary)
+            self.record(group.indices, stepped, summary)
 
     def groups(self, leaves: Mapping[int, StoredLeaf], placement: Placement) -> list[Group]:
         if not leaves:
@@ -74,19 +74,20 @@ class Work:
             size, own = natively.MAX_LEAVES if has_kernel else len(indices), step.in_dtype(dtype)
             groups += [
                 Group(
-                    indices[at : at + size],
-                    own,
-                    subjects[indices[at]],
-                    backend if has_kernel else "xla",
+                    indices=indices[at : at + size],
+                    step=own,
+                    subject=subjects[indices[at]],
+                    backend=backend if has_kernel else "xla",
                 )
                 for at in range(0, len(indices), size)
             ]
         return groups
 
-    def record(self, group: Group, stepped: Sequence[SteppedLeaf], ratios: Ratios | None) -> None:
-        self.stepped.update(zip(group.indices, stepped, strict=True))
-        if ratios:
-            self._ratios.append(ratios.logged.astype(jnp.float32))
+    def record(
+        self, indices: Sequence[int], stepped: Sequence[SteppedLeaf], summary: Summary | None
+    ) -> None:
+        self.stepped.update(zip(indices, stepped, strict=True))
+        self.summaries += [summary] if summary else []
 
     def result(self, i: int) -> PyTree:
         """A stepped leaf's new parameter or its update, sharded as the parameter was given."""
@@ -98,7 +99,8 @@ class Work:
 
     def logged_ratios(self) -> jax.Array:
         """Each leaf's, in the order of the tree."""
-        ratios, order = jnp.concatenate(self._ratios), np.argsort(list(self.stepped))
+        ratios = jnp.concatenate([x.logged_ratios.astype(jnp.float32) for x in self.summaries])
+        order = np.argsort(list(self.stepped))
         return ratios if (np.diff(order) == 1).all() else ratios[order]
 
 

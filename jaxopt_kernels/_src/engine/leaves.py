@@ -55,6 +55,11 @@ class StoredLeaf:
         return RowTerms(None, self.grad, len(self.param))
 
     @property
+    def has_gradient(self) -> jax.Array | bool:
+        """Whether a row at hand has a gradient, rather than being there only to catch up."""
+        return True
+
+    @property
     def scales_slices(self) -> bool:
         return np.ndim(self.lr_scale) > 0
 
@@ -93,6 +98,7 @@ class Step:
     apply: bool  # Whether parameters move here. Otherwise the caller asks for updates.
     rounds_clipped: bool  # To the gradient's own dtype, as `clip_by_global_norm` does.
     axis_name: AxisName = static()
+    sums_changes: bool = static(default=False)  # Only if it is applied.
 
     def in_dtype(self, dtype: np.dtype) -> Self:
         numbers = {x: getattr(self, x) for x in ("rule", "lr", "weight_decay", "t", "clip")}
@@ -106,8 +112,11 @@ class Step:
         return Noise(self.noise_key, leaf.path, shape, name=name, row_axes=axes, ids=ids)
 
 
-class Ratios(NamedTuple):
-    logged: jax.Array  # One for each leaf: its ratio, the mean of its rows' ratios, or 1.
-    # Each leaf's ratio where an update needs it. Slices of `logged` would make XLA compile a
-    # different loop for every leaf.
-    needed: list[jax.Array | None]
+class Summary(NamedTuple):
+    """What a step has found in a group of leaves."""
+
+    logged_ratios: jax.Array  # For each leaf: its ratio, the mean of its rows' ratios, or 1.
+    # Each leaf's ratio where an update needs it. Slices of the logged ones would make XLA compile
+    # a different loop for every leaf.
+    needed_ratios: list[jax.Array | None]
+    squared_changes: jax.Array | None  # For each leaf, if the step sums them. Before rounding.

@@ -15,7 +15,7 @@ from jaxopt_kernels._src.backend.placement import Layout, Placement
 from jaxopt_kernels._src.base.arguments import is_known
 from jaxopt_kernels._src.base.collectives import axis_names, marked_varying, varying_axes
 from jaxopt_kernels._src.base.types import Axes, Scalar, Split
-from jaxopt_kernels._src.engine.leaves import Ratios, Step, SteppedLeaf, StoredLeaf
+from jaxopt_kernels._src.engine.leaves import Step, SteppedLeaf, StoredLeaf, Summary
 from jaxopt_kernels._src.rows.terms import values_of
 from jaxopt_kernels._src.storage import rounding
 
@@ -58,7 +58,7 @@ def run(
     splits: list[Split] | None = None,
     *,
     other_sums: jax.Array | None = None,
-) -> tuple[list[SteppedLeaf], Ratios]:
+) -> tuple[list[SteppedLeaf], Summary]:
     """`on_xla.run`, in one call for all leaves, or in two with the sums exchanged between them."""
     sum_axes = [
         (step.sum_axes(leaf) if splits is None else sum(splits[i], ())) if leaf.has_ratio else ()
@@ -73,17 +73,23 @@ def run(
     ]
     run_phase = functools.partial(_run_phase, step, splits)
     if any(sum_axes) or other_sums is not None:
-        measured, (sums, _) = run_phase(_Phase.MEASURE, leaves)
+        measured, (sums, *_) = run_phase(_Phase.MEASURE, leaves)
         pairs = zip(leaves, measured, strict=True)
         leaves = [dataclasses.replace(old, slots=new.slots) for old, new in pairs]
         sums = summed(sums, sum_axes, varying)
         sums = sums if other_sums is None else sums + other_sums
-        stepped, ratios = run_phase(_Phase.FINISH, leaves, sums)
+        stepped, summary = run_phase(_Phase.FINISH, leaves, sums)
     else:
-        stepped, ratios = run_phase(_Phase.WHOLE, leaves)
-    needed = list(map(marked_varying, ratios.needed, ratios_vary))
-    logged = marked_varying(ratios.logged, sum(ratios_vary, ()))
-    return list(map(marked_varying, stepped, varying)), Ratios(logged, needed)
+        stepped, summary = run_phase(_Phase.WHOLE, leaves)
+    needed = list(map(marked_varying, summary.needed_ratios, ratios_vary))
+    logged = marked_varying(summary.logged_ratios, sum(ratios_vary, ()))
+    if (squares := summary.squared_changes) is not None:
+        axes = [sum(splits[i], ()) if splits else step.sum_axes(x) for i, x in enumerate(leaves)]
+        unsummed = [
+            a for own, over in zip(varying, axes, strict=True) for a in own if a not in over
+        ]
+        squares = marked_varying(summed(squares, axes, varying), unsummed)
+    return list(map(marked_varying, stepped, varying)), Summary(logged, needed, squares)
 
 
 def summed(sums: jax.Array, sum_axes: list[Axes], varying: list[Axes]) -> jax.Array:
@@ -101,7 +107,7 @@ def _run_phase(
     phase: _Phase,
     leaves: Sequence[StoredLeaf],
     *sums: jax.Array,
-) -> tuple[list[SteppedLeaf], Ratios]:
+) -> tuple[list[SteppedLeaf], Summary]:
     measures, by_row = phase is _Phase.MEASURE, leaves[0].by_row
     return call(
         f"jk_{step.rule.name}",
@@ -112,6 +118,7 @@ def _run_phase(
         options={"phase": phase, "by_row": by_row, **step.rule.form()},
         by_terms=by_row or leaves[0].is_lazy,
         for_updates=not step.apply and not measures,
+        sums_changes=step.sums_changes and not measures,
         summary_shape=(2,) if measures else (),
         sums=2 * any(leaf.has_ratio for leaf in leaves),
     )
@@ -127,9 +134,10 @@ def call(
     options: Mapping[str, int],
     by_terms: bool,
     for_updates: bool = False,
+    sums_changes: bool = False,
     summary_shape: tuple[int, ...],
     sums: int,
-) -> tuple[list[SteppedLeaf], Ratios]:
+) -> tuple[list[SteppedLeaf], Summary]:
     """Calls a kernel that overwrites the leaves' slots and, if the step is applied, their weights.
 
     Args:
@@ -141,6 +149,7 @@ def call(
         options: Its own options.
         by_terms: Whether it goes over the terms of each gradient, rather than over elements.
         for_updates: Whether it returns what `on_xla.with_updates` needs.
+        sums_changes: Whether it returns each leaf's sum of squared changes.
         summary_shape: The shape of what it returns for each leaf in place of the logged ratio.
         sums: How many sums it takes over each leaf.
     """
@@ -150,6 +159,7 @@ def call(
     operands = [] if step.noise_key is None else [step.noise_key]
     operands += [jnp.asarray(scales, dtype), *shared] if scaled else shared
     results: list[library.Shaped] = [jax.ShapeDtypeStruct((len(leaves), *summary_shape), dtype)]
+    results += [jax.ShapeDtypeStruct((len(leaves),), dtype)] * sums_changes
     in_place, flags, returned = {}, [], []
     for i, leaf in enumerate(leaves):
         weight, slots = jax.tree.leaves(leaf.weight), jax.tree.leaves(leaf.slots)
@@ -173,6 +183,7 @@ def call(
             *(leaf.weight.kernel_code, leaf.grad_ids is not None and not by_terms, leaf.decays),
             *(leaf.has_ratio, leaf.is_clipped, step.rounds_clipped, starts is not None),
             *(change is not None, ratio is not None, leaf.by_row, by_terms, leaf.scales_slices),
+            sums_changes,
         )
         flags.append(sum(bit << position for position, bit in enumerate(bits)))
 
@@ -194,11 +205,14 @@ def call(
         },
         in_place=in_place,
         work=cuda.Work(tables=tables, sizes=sizes, sums=sums),
-        cpu_only=any(leaf.scales_slices for leaf in leaves),
+        cpu_only=sums_changes or any(leaf.scales_slices for leaf in leaves),
     )
+    squares = arrays.pop(0) if sums_changes else None
     parts = jax.tree.unflatten(jax.tree.structure(returned), arrays)
     stepped = [SteppedLeaf(slots, weight=weight, change=x) for weight, slots, x, _ in parts]
-    return stepped, Ratios(logged=summary, needed=[ratio for *_, ratio in parts])
+    return stepped, Summary(
+        logged_ratios=summary, needed_ratios=[ratio for *_, ratio in parts], squared_changes=squares
+    )
 
 
 def _numbers(step: Step) -> dict[str, Scalar]:
@@ -220,13 +234,11 @@ def _salts(step: Step, leaves: Sequence[StoredLeaf]) -> dict[str, list[int]]:
 def _run_starts(step: Step, leaf: StoredLeaf, split: Split | None) -> jax.Array | None:
     """For the noise, the index in the whole leaf at which each run of elements at hand starts.
 
-    A run is a row if only some are at hand, and otherwise a shard from its last split axis on.
+    A run is a shard from its last split axis on, and at most a row if only some are at hand.
     """
     if step.noise_key is None:
         return None
     noise = step.noise(leaf)
     split = (noise.row_axes,) if split is None else split
-    if noise.ids is not None:
-        return rounding.whole_index(noise.shape, split, 1, noise.ids)
-    split_at = [axis for axis, over in enumerate(split) if over]
-    return rounding.whole_index(noise.shape, split, split_at[-1]) if split_at else None
+    ranks = [axis for axis, over in enumerate(split) if over] + [1] * (noise.ids is not None)
+    return rounding.whole_index(noise.shape, split, max(ranks), noise.ids) if ranks else None

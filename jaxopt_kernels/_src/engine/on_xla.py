@@ -10,8 +10,9 @@ from jax import lax
 from jaxopt_kernels._src.backend import xla_cpu
 from jaxopt_kernels._src.base.arguments import as_dtype, is_known
 from jaxopt_kernels._src.base.dtypes import real_dtype
+from jaxopt_kernels._src.base.numerics import square
 from jaxopt_kernels._src.base.types import Scalar, Skip
-from jaxopt_kernels._src.engine.leaves import Ratios, Step, SteppedLeaf, StoredLeaf
+from jaxopt_kernels._src.engine.leaves import Step, SteppedLeaf, StoredLeaf, Summary
 from jaxopt_kernels._src.engine.rule import Leaf, Rule
 from jaxopt_kernels._src.rows.terms import values_of
 from jaxopt_kernels._src.storage.formats import Format, unless_skipped
@@ -19,31 +20,40 @@ from jaxopt_kernels._src.storage.formats import Format, unless_skipped
 
 def run(
     step: Step, leaves: Sequence[StoredLeaf], *, other_sums: jax.Array | None = None
-) -> tuple[list[SteppedLeaf], Ratios]:
+) -> tuple[list[SteppedLeaf], Summary]:
     """`other_sums` has, for each leaf, what rows that are not at hand add to its trust ratio."""
     rule, moving = step.rule.at(step.t), _rule_for_moving(step)
     advanced = [_advance(rule, step.skip, _loaded(step, leaf)) for leaf in leaves]
     ratios = _ratios(rule, step, leaves, advanced, other_sums)
-    stepped, needed = [], []
+    stepped, needed, squares = [], [], []
     for old, leaf, ratio in zip(leaves, advanced, ratios, strict=True):
         slots = stored_slots(step, old, leaf.slots, step.skip)
         change = _change(moving, leaf, ratio) if step.apply or old.rounds_slots else None
         if step.apply and change is not None:
-            weight = old.weight.add(change, step.noise(old), _held(step, old))
+            held = _held(step, old)
+            if step.sums_changes:
+                squares.append(_squared(step, old, _change(rule, leaf, ratio)))
+                # The sum reads the old weight, which XLA would copy unless the write must wait.
+                held = jnp.logical_or(squares[-1] < 0, False if held is None else held)
+            weight = old.weight.add(change, step.noise(old), held)
             stepped.append(SteppedLeaf(slots, weight=weight))
         else:
             stepped.append(SteppedLeaf(slots, change=change))
         needed.append(ratio if change is None else None)
     logged = [_logged(step, *pair) for pair in zip(leaves, ratios, strict=True)]
-    return stepped, Ratios(jnp.asarray(logged, step.t.dtype), needed)
+    return stepped, Summary(
+        logged_ratios=jnp.asarray(logged, step.t.dtype),
+        needed_ratios=needed,
+        squared_changes=jnp.stack(squares) if squares else None,
+    )
 
 
 def with_updates(
-    step: Step, leaves: Sequence[StoredLeaf], stepped: list[SteppedLeaf], ratios: Ratios
+    step: Step, leaves: Sequence[StoredLeaf], stepped: list[SteppedLeaf], summary: Summary
 ) -> list[SteppedLeaf]:
     """The last phase of a step that is not applied. XLA fuses it with whatever applies it."""
     rule, finished = _rule_for_moving(step), []
-    for old, new, ratio in zip(leaves, stepped, ratios.needed, strict=True):
+    for old, new, ratio in zip(leaves, stepped, summary.needed_ratios, strict=True):
         change = new.change
         if change is None:
             leaf = _loaded(step, dataclasses.replace(old, slots=new.slots))
@@ -153,6 +163,15 @@ def _logged(step: Step, leaf: StoredLeaf, ratio: jax.Array | None) -> jax.Array 
 
 def _change(rule: Rule, leaf: Leaf, ratio: jax.Array | None) -> jax.Array:
     return rule.change(leaf if ratio is None else dataclasses.replace(leaf, lr=leaf.lr * ratio))
+
+
+def _squared(step: Step, leaf: StoredLeaf, change: jax.Array) -> jax.Array:
+    counts = leaf.has_gradient
+    if isinstance(counts, jax.Array):
+        counts = jnp.expand_dims(counts, range(1, change.ndim))
+    terms = unless_skipped(_held(step, leaf), jnp.where(counts, square(change), 0), 0)
+    ((total,),) = xla_cpu.fused_sums([(terms,)], by_slice=[False], tables=[False])
+    return lax.psum(total, step.sum_axes(leaf))
 
 
 def _held(step: Step, leaf: StoredLeaf) -> Skip:

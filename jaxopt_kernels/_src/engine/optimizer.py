@@ -19,6 +19,7 @@ from jaxopt_kernels._src.engine.rule import Rule
 from jaxopt_kernels._src.rows.row_sparse import RowSparse
 from jaxopt_kernels._src.rows.terms import RowTerms, values_of
 from jaxopt_kernels._src.step import lr_scales, members, skipping
+from jaxopt_kernels._src.step.members import Member
 from jaxopt_kernels._src.step.stepper import Call, Result, Stepper
 from jaxopt_kernels._src.step.trees import ParamTree
 from jaxopt_kernels._src.storage.formats import unless_skipped
@@ -46,7 +47,7 @@ class Optimizer(Stepper):
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         work = self.begin(grads, state, params, call)
         work.step_whole(work.leaves)
-        return self.finish(work, grads, state)
+        return self.finish(work, grads, state, call)
 
     def begin(
         self,
@@ -60,9 +61,17 @@ class Optimizer(Stepper):
         self.require_params(grads, params)
         self.require_state(state, self.rule.state_type)
         options, tree = self.options, ParamTree(params)
+        if call.is_checked:
+            options = dataclasses.replace(options, skip_nonfinite=False)
         prepared = gradients.prepare(tree, grads, options, read_sparse)
         skip = skipping.should_skip(call.skip_update, prepared.nonfinite, options.axis_name)
-        return self.work_on(tree, state, prepared, options, skip=skip, apply=call.apply)
+        work = self.work_on(tree, state, prepared, options, skip=skip, apply=call.apply)
+        work.step = dataclasses.replace(work.step, sums_changes=call.squared_changes is not None)
+        for i, path in enumerate(tree.paths):
+            if path in call.stepped:
+                del work.leaves[i]
+                work.record([i], *call.stepped[path])
+        return work
 
     def work_on(
         self,
@@ -91,17 +100,22 @@ class Optimizer(Stepper):
         )
         return Work(tree, step, leaves, self.backend)
 
-    def finish(self, work: Work, grads: Grads, state: State) -> Result:
+    def finish(self, work: Work, grads: Grads, state: State, call: Call) -> Result:
         """The results and the new state, once every leaf has been stepped."""
-        options, skip, (results, new) = self.options, work.step.skip, states.written(work, state)
+        skip, (results, new) = work.step.skip, states.written(work, state)
         fields = skipping.next_skip_counters(skip, state)
         fields["count"] = skipping.next_count(skip, skipping.counter(state, "count"))
-        if work.leaves and states.LOGGED_RATIOS in state._fields:
+        if work.stepped and states.LOGGED_RATIOS in state._fields:
             logged = getattr(state, states.LOGGED_RATIOS)
             fields[states.LOGGED_RATIOS] = unless_skipped(skip, work.logged_ratios(), logged)
-        member = members.Member(options.skip_nonfinite, options.precision, options.axis_name)
-        members.announce(member, grads=grads, params=work.tree.params, updates=results)
+        if call.squared_changes is not None:
+            call.squared_changes.extend(x.squared_changes for x in work.summaries)
+        members.announce(*self.members(), grads=grads, params=work.tree.params, updates=results)
         return results, new._replace(**fields)
+
+    def members(self) -> list[Member]:
+        options = self.options
+        return [Member(options.skip_nonfinite, options.precision, options.axis_name)]
 
     def decays(self, params: Params) -> list[bool]:
         is_on = not is_known(self.options.weight_decay, 0)

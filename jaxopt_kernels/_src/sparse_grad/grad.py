@@ -17,7 +17,7 @@ from jaxopt_kernels._src.base.types import Mask, Params
 from jaxopt_kernels._src.rows.row_sparse import from_untidy
 from jaxopt_kernels._src.rows.terms import RowTerms
 from jaxopt_kernels._src.sparse_grad import many_tables, ordering
-from jaxopt_kernels._src.sparse_grad.accounts import Dense, Sum
+from jaxopt_kernels._src.sparse_grad.accounts import Account, Dense, Sum
 from jaxopt_kernels._src.sparse_grad.interpreter import Interpreter
 from jaxopt_kernels._src.step.trees import float_leaf
 
@@ -61,11 +61,38 @@ def sparse_value_and_grad(
         leaves, structure = jax.tree.flatten(params)
         tables = marked_tables(params, sparse_mask, padding_id)
         loss = functools.partial(call_without_mutation, fun, args, kwargs)
-        sparse, value = gradient_by_terms(loss, params, tables, has_aux)
-        results, grads = _run_live_part(sparse, leaves, tables)
-        return value.unflatten(results), jax.tree.unflatten(structure, grads)
+        value, grads = value_and_terms(loss, params, tables, has_aux)
+        for i in tables:
+            grads[i] = from_untidy(*grads[i])
+            origins.remember(leaves[i], origins.Kind.READ, jax.tree.leaves(grads[i])[-1])
+        return value, jax.tree.unflatten(structure, grads)
 
     return value_and_grad
+
+
+def value_and_terms(
+    loss: Callable[[Params], Any], params: Params, tables: dict[int, int | None], has_aux: bool
+) -> tuple[Any, list[Any]]:
+    """The loss's result, and each leaf's gradient. A table's is what `from_untidy` takes."""
+    sparse, value = gradient_by_terms(loss, params, tables, has_aux)
+    results, grads = _run_live_part(sparse, jax.tree.leaves(params), tables)
+    return value.unflatten(results), grads
+
+
+def dense_uses(
+    loss: Callable[[Params], jax.Array], params: Params, tables: Collection[int]
+) -> dict[int, Dense]:
+    """Those of the tables whose gradient is not a sum of rows, each with the use to blame."""
+    leaves, program = jax.tree.leaves(params), jax.make_jaxpr(jax.grad(loss))(params)
+    interpreter = Interpreter(frozenset(jnp.shape(leaves[i]) for i in tables))
+    accounts = jax.eval_shape(lambda x: interpreter.run(program, x, [Dense()] * len(x))[1], leaves)
+    return {i: use for i in tables if len(leaves[i]) != 1 and (use := _dense_use(accounts[i]))}
+
+
+def _dense_use(account: Account) -> Dense | None:
+    if isinstance(account, Sum):
+        return None
+    return account if isinstance(account, Dense) else account.as_one_table
 
 
 def gradient_by_terms(
@@ -95,9 +122,9 @@ def _sparse_results(
             if not isinstance(account, Sum) and len(leaves[i]) == 1:
                 # Look-ups of a single row are traced as broadcasts.
                 account = Sum((RowTerms(jnp.zeros(1, jnp.int32), grads[i], 1),))
-            if not isinstance(account, Sum):
-                use = account if isinstance(account, Dense) else account.as_one_table
-                raise ValueError(_dense_use(name, use))
+            if use := _dense_use(account):
+                raise ValueError(why_not_sparse(name, use, "sparse_mask"))
+            assert isinstance(account, Sum)
             grads[i] = account.gathered(leaves[i])
         return results[:first], grads
 
@@ -145,8 +172,7 @@ def _run_live_part(function: Callable[..., Any], args: list[Any], tables: Collec
             values = ordering.after(list(map(never, late[i])), terms.values)
             terms = dataclasses.replace(terms, values=values)
         in_place = joint.in_place(terms, own[i]) if joint and i not in late else terms
-        grads[i] = from_untidy(terms, in_place)
-        origins.remember(args[i], origins.Kind.READ, jax.tree.leaves(grads[i])[-1])
+        grads[i] = terms, in_place
     return results, grads
 
 
@@ -201,11 +227,11 @@ def call_without_mutation(fun: Callable[..., Any], args: Any, kwargs: Any, param
     return result
 
 
-def _dense_use(path: str, use: Dense) -> str:
+def why_not_sparse(path: str, use: Dense, mask: str) -> str:
     return (
-        f"params{path} is marked in sparse_mask, but the loss uses it other than by looking up "
+        f"params{path} is marked in {mask}, but the loss uses it other than by looking up "
         f"rows, so its gradient is dense ({use.operation}), at {use.line or 'an unknown line'}\n"
-        "- Tied output weights: untie them, or take the table out of sparse_mask.\n"
+        f"- Tied output weights: untie them, or take the table out of {mask}.\n"
         "- A penalty: apply it to the rows that were looked up, or use weight_decay.\n"
         "- Scaling, reshaping, or a cond under vmap: look the rows up first.\n"
         "- A slice of every row: write table[jnp.arange(n)].\n"

@@ -1,7 +1,7 @@
 """The rows that must be up to date before a loss is computed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
 import jax
@@ -16,6 +16,14 @@ from jaxopt_kernels._src.sparse_grad import grad
 from jaxopt_kernels._src.sparse_grad.reads import Reader, Reads, Unknown, UnknownIds, merged
 
 Tables: TypeAlias = dict[int, jax.Array]  # As the caller gave them, by index among the leaves.
+_CHOOSE_IDS_FIRST = (
+    "Compute those ids in a function of their own, and pass them to the loss:\n"
+    "    rows = jk.touched_rows(choose_ids, tables)(params, batch)\n"
+    "    params, state = jk.catch_up(tx, state, params, rows)\n"
+    "    ids = choose_ids(params, batch)\n"
+    "Then catch up for the loss as usual. If the table that they come from does not catch up, "
+    "leave it out of the mask of touched_rows."
+)
 
 
 def touched_rows(
@@ -49,25 +57,41 @@ def touched_rows(
     @functools.wraps(fun)
     def rows(params: Params, *args: Any, **kwargs: Any) -> PyTree:
         leaves, structure = jax.tree.flatten(params)
-        tables = {i: leaves[i] for i in grad.marked_tables(params, sparse_mask, padding_id)}
-
-        def results(params: Params) -> tuple[Any, list[jax.Array]]:
-            result = grad.call_without_mutation(fun, args, kwargs, params)
-            first = result[0] if isinstance(result, tuple | list) and result else result
-            arrays = [x for x in jax.tree.leaves(result) if isinstance(x, jax.Array)]
-            return first if _is_loss(first) else None, arrays
-
-        def listed(*leaves: Any) -> PyTree:
-            reads = _reads_of_step(results, jax.tree.unflatten(structure, leaves), tables)
-            for look_up in reads.unknown_ids:
-                if look_up.table not in reads.whole:
-                    raise ValueError(_dependent_ids(params, look_up))
-            ids = [_ids(reads, i, x) if i in tables else None for i, x in enumerate(leaves)]
-            return jax.tree.unflatten(structure, ids)
-
-        return grad.evaluate(*grad.live_part(listed, leaves), leaves)
+        tables = grad.marked_tables(params, sparse_mask, padding_id)
+        function = functools.partial(grad.call_without_mutation, fun, args, kwargs)
+        found, unknown = rows_read(function, params, tables, is_differentiated=True)
+        if unknown:
+            raise ValueError(f"{why_unknown(params, unknown[0])}\n{_CHOOSE_IDS_FIRST}")
+        every = {i: lax.iota(jnp.int32, len(leaves[i])) for i in tables if i not in found}
+        return jax.tree.unflatten(structure, map((found | every).get, range(len(leaves))))
 
     return rows
+
+
+def rows_read(
+    function: Callable[[Params], Any],
+    params: Params,
+    indices: Collection[int],
+    *,
+    is_differentiated: bool,
+) -> tuple[dict[int, jax.Array], list[UnknownIds]]:
+    """The ids of each table of which only known rows are read, and the unknown look-ups."""
+    leaves, structure = jax.tree.flatten(params)
+    tables = {i: leaves[i] for i in indices}
+
+    def results(params: Params) -> tuple[Any, list[jax.Array]]:
+        result = function(params)
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        arrays = [x for x in jax.tree.leaves(result) if isinstance(x, jax.Array)]
+        return first if is_differentiated and _is_loss(first) else None, arrays
+
+    def listed(*leaves: Any) -> PyTree:
+        reads = _reads_of_step(results, jax.tree.unflatten(structure, leaves), tables)
+        unknown = [x for x in reads.unknown_ids if x.table not in reads.whole]
+        known = tables.keys() - reads.whole - {x.table for x in unknown}
+        return {i: _ids(reads, i, leaves[i]) for i in known}, unknown
+
+    return grad.evaluate(*grad.live_part(listed, leaves), leaves)
 
 
 def _is_loss(x: Any) -> bool:
@@ -109,25 +133,17 @@ def _reads(function: Callable[..., Any], leaves: list[Any], tables: Tables) -> t
 
 
 def _ids(reads: Reads, index: int, table: jax.Array) -> jax.Array:
-    if index in reads.whole:
-        return lax.iota(jnp.int32, len(table))
     ids = reads.joined_ids(index)
     # Every copy of a replicated table must stay the same, so each takes all the shards' rows.
     axes = tuple(a for a in varying_axes(ids) if a not in varying_axes(table))
     return lax.all_gather(ids, axes, tiled=True, to="invarying") if axes else ids
 
 
-def _dependent_ids(params: Params, look_up: UnknownIds) -> str:
+def why_unknown(params: Params, look_up: UnknownIds) -> str:
     names = [f"params{keystr(path)}" for path, _ in jax.tree.leaves_with_path(params)]
     sources = " and ".join(names[i] for i in sorted(look_up.sources))
     return (
         f"The ids of a look-up in {names[look_up.table]} depend on the values of {sources}, whose "
-        "rows have not caught up yet, so touched_rows cannot tell which rows will be read. "
-        f"The look-up is at {look_up.line or 'an unknown line'}\n"
-        "Compute those ids in a function of their own, and pass them to the loss:\n"
-        "    rows = jk.touched_rows(choose_ids, tables)(params, batch)\n"
-        "    params, state = jk.catch_up(tx, state, params, rows)\n"
-        "    ids = choose_ids(params, batch)\n"
-        "Then catch up for the loss as usual. If the table that they come from does not catch up, "
-        "leave it out of the mask of touched_rows."
+        "rows have not caught up yet, so there is no telling which rows will be read. "
+        f"The look-up is at {look_up.line or 'an unknown line'}"
     )

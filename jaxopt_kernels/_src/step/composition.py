@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_kernels._src.base.collectives import any_shard, axis_names, surely_split_axes
+from jaxopt_kernels._src.base.collectives import any_shard, surely_split_axes
 from jaxopt_kernels._src.base.sharding import sharded_like
-from jaxopt_kernels._src.base.types import Axes, Grads, Params, Path, PyTree, Skip, State, Updates
+from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree, Skip, State, Updates
 from jaxopt_kernels._src.rows.row_sparse import by_path, is_sparse
 from jaxopt_kernels._src.step import members, norms, refusals, skipping
 from jaxopt_kernels._src.step.members import Member
@@ -35,6 +35,7 @@ def run(
     skip: Skip,
     apply: bool,
     extra: dict[str, Any],
+    squared_changes: list[jax.Array] | None,
 ) -> tuple[Params | Updates, State]:
     """The new params if `apply`, and otherwise the updates; and the new state."""
     has_tables = any(map(is_sparse, jax.tree.leaves(grads, is_sparse)))
@@ -50,16 +51,19 @@ def run(
     with members.listening() as heard:
         updates, new_state = attempt(grads, state, params, skip)
     refusals.refuse_changed_catch_up(state, grads, updates)
-    narrow = _Narrow.of(heard, state, params, updates)
+    # A member's own update of a 16-bit leaf is rounded, so it does not show the change's size.
+    narrow = _Narrow.of(heard, state, params, updates if squared_changes is None else None)
 
     asked, found = skip, _found_skip(heard, new_state, state)
-    skip = None if asked is None else any_shard(asked, _axes_of(heard))
+    skip = None if asked is None else any_shard(asked, members.axes_of(heard))
     if found is not None and not _is_one_member(state):
         skip, found = _either(skip, found), None
     if narrow.changed or skip is not asked:
         updates, new_state = attempt(*narrow.shown(grads, state, params), skip)
 
     held = _either(skip, found)
+    if squared_changes is not None:
+        squared_changes.append(norms.squared(updates, members.axes_of(heard)))
     result, weights = narrow.applied(params, updates, held, apply)
     if narrow.changed:
         new_state = masters.with_masters(new_state, state, weights)
@@ -74,10 +78,6 @@ def _either(skip: Skip, other: Skip) -> Skip:
     return other if skip is None else skip if other is None else skip | other
 
 
-def _axes_of(heard: list[Member]) -> Axes:
-    return tuple(dict.fromkeys(a for x in heard for a in axis_names(x.axis_name)))
-
-
 def _found_skip(heard: list[Member], new: State, old: State) -> Skip:
     """Whether a member has skipped. None if none would by itself."""
     counting = skipping.counting_nodes(old)
@@ -88,7 +88,7 @@ def _found_skip(heard: list[Member], new: State, old: State) -> Skip:
     for node in _accumulators(new):
         if skipping.counting_nodes(node):
             nonfinite = norms.any_nonfinite(norms.nonzero_parts(node.acc_grads), "auto")
-            flags.append(any_shard(nonfinite, _axes_of(heard)))
+            flags.append(any_shard(nonfinite, members.axes_of(heard)))
     return functools.reduce(jnp.logical_or, flags)
 
 

@@ -11,7 +11,17 @@ from typing import NamedTuple
 
 import jax
 
-from jaxopt_kernels._src.base.types import AxisName, Grads, Params, Path, PyTree, State, Updates
+from jaxopt_kernels._src.base.collectives import axis_names
+from jaxopt_kernels._src.base.types import (
+    Axes,
+    AxisName,
+    Grads,
+    Params,
+    Path,
+    PyTree,
+    State,
+    Updates,
+)
 from jaxopt_kernels._src.rows.row_sparse import by_path
 from jaxopt_kernels._src.storage.masters import narrow_paths
 from jaxopt_kernels._src.storage.precision import Precision
@@ -47,6 +57,10 @@ def announce(
         own = {path: x for path, x in by_path(updates).items() if path in narrow}
         for heard in listeners:
             heard.append(member._replace(narrow_updates=own))
+
+
+def axes_of(members: list[Member]) -> Axes:
+    return tuple(dict.fromkeys(a for x in members for a in axis_names(x.axis_name)))
 
 
 def parts_of_type(state: State, kind: type) -> list[State]:

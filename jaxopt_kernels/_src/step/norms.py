@@ -132,6 +132,10 @@ def norm_of(arrays: Arrays, axis_name: AxisName, backend: str) -> Norm:
     return Norm(*sum(totals[1:], totals[0]))
 
 
+def squared(tree: PyTree, axis_name: AxisName) -> jax.Array:
+    return norm_of(nonzero_parts(tree), axis_name, "auto").plain
+
+
 class Clip(NamedTuple):
     """Clipped gradients are g·shrink·factor."""
 

@@ -13,6 +13,7 @@ from jaxopt_kernels._src.base.sharding import beside
 from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree, Skip, State, Updates
 from jaxopt_kernels._src.rows.row_sparse import refuse_final
 from jaxopt_kernels._src.step import composition, refusals, skipping
+from jaxopt_kernels._src.step.members import Member
 from jaxopt_kernels._src.storage import widening
 from jaxopt_kernels._src.storage.formats import Format
 from jaxopt_kernels._src.storage.masters import master_holders
@@ -21,8 +22,8 @@ from jaxopt_kernels._src.storage.precision import Precision
 Result: TypeAlias = tuple[Params | Updates, State]
 NOTHING_CATCHES_UP = (
     "catch_up needs the transformation that jk.lazy_rows(optimizer, catch_up=mask) "
-    "returned, bare or inside jk.mixed_precision and jk.skip_together. An optax chain or "
-    "partition hides it: pass the lazy_rows transformation itself, with the whole state "
+    "returned, bare or inside jk.partition, jk.mixed_precision and jk.skip_together. An optax "
+    "chain or partition hides it: pass the lazy_rows transformation itself, with the whole state "
     "and params. With inject_hyperparams, call your factory for one, with any rate."
 )
 
@@ -34,6 +35,11 @@ class Call(NamedTuple):
     skip_update: ArrayLike | None
     extra: dict[str, Any]  # Other keywords, which optax passes on to every stage.
     sources: Mapping[Path, Format] = {}  # The stored weights that a wrapper has widened to params.
+    is_checked: bool = False  # Whether `skip_update` is already true for any non-finite gradient.
+    # If given, an applied step adds arrays to it whose total is Σ change², before any rounding.
+    squared_changes: list[Any] | None = None
+    # Leaves that were stepped as their gradient appeared, as `Work.record` takes each of them.
+    stepped: Mapping[Path, Any] = {}
 
     def source_of(self, path: Path, param: jax.Array) -> Format | None:
         """Where to read a table's rows, so that XLA need not widen all of it."""
@@ -62,6 +68,10 @@ class Stepper(abc.ABC):
     ) -> tuple[Params, State]:
         """`jk.catch_up`. `outer` is that of the outermost `mixed_precision` around this."""
         raise TypeError(NOTHING_CATCHES_UP)
+
+    @abc.abstractmethod
+    def members(self) -> list[Member]:
+        """Those that are known without running it: all but the ones that optax hides."""
 
     @property
     def __name__(self) -> str:
@@ -139,6 +149,9 @@ class Wrapper(Stepper):
     ) -> tuple[Params, State]:
         return (self.own.catch_up if self.own else super().catch_up)(state, params, rows, outer)
 
+    def members(self) -> list[Member]:
+        return self.own.members() if self.own else []
+
     def run_inner(
         self, grads: Grads, state: State, params: Params, call: Call, skip: Skip
     ) -> Result:
@@ -146,11 +159,22 @@ class Wrapper(Stepper):
         if self.own:
             return self.own.enter(grads, state, params, call._replace(skip_update=skip))
         self.check_inner_state(state)
-        update, apply, extra = self.inner.update, call.apply, call.extra
-        return composition.run(update, grads, state, params, skip=skip, apply=apply, extra=extra)
+        return _composed(self.inner, grads, state, params, call, skip)
 
     def check_inner_state(self, state: State) -> None:
         _check_state(state)
+
+
+def _composed(
+    tx: optax.GradientTransformation,
+    grads: Grads,
+    state: State,
+    params: Params,
+    call: Call,
+    skip: Skip,
+) -> Result:
+    options = {name: getattr(call, name) for name in ("apply", "extra", "squared_changes")}
+    return composition.run(tx.update, grads, state, params, skip=skip, **options)
 
 
 def _check_state(state: State) -> None:
@@ -188,14 +212,20 @@ def step(
     >>> params.tolist()
     [0.5, 0.5]
     """
+    call = Call(apply=True, skip_update=extra.pop("skip_update", False), extra=extra)
+    return applied(tx, grads, state, params, call)
+
+
+def applied(
+    tx: optax.GradientTransformation, grads: Grads, state: State, params: Params, call: Call
+) -> Result:
     if isinstance(tx.update, Stepper):
-        call = Call(apply=True, skip_update=extra.pop("skip_update", False), extra=extra)
         return tx.update.enter(grads, state, params, call)
     # MultiSteps is not a GradientTransformation, and takes extras.
     if isinstance(tx, optax.GradientTransformation):
         tx = optax.with_extra_args_support(tx)
     _check_state(state)
-    skip = skipping.should_skip(extra.get("skip_update"))
-    if "value_fn" in extra:  # A line search would hand it the flag.
-        extra.pop("skip_update", None)
-    return composition.run(tx.update, grads, state, params, skip=skip, apply=True, extra=extra)
+    skip = skipping.should_skip(call.skip_update)
+    if skip is not None and "value_fn" not in call.extra:  # A line search would hand it the flag.
+        call = call._replace(extra=call.extra | {"skip_update": call.skip_update})
+    return _composed(tx, grads, state, params, call, skip)

@@ -10,6 +10,7 @@ from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import NamedMask
 from jaxopt_kernels._src.rows.row_sparse import Mark, by_path, is_sparse, mark, marks_of
 from jaxopt_kernels._src.step import skipping
+from jaxopt_kernels._src.step.members import Member
 from jaxopt_kernels._src.step.stepper import NOTHING_CATCHES_UP, Call, Result, Stepper
 from jaxopt_kernels._src.step.trees import ParamTree
 from jaxopt_kernels._src.storage.precision import Precision
@@ -31,12 +32,12 @@ def catch_up(
     it without `rows` before and after: LAMB's norms of the table are then computed afresh.
 
     Args:
-        tx: What `lazy_rows(..., catch_up=mask)` returned, bare or inside `mixed_precision` and
-            `skip_together`.
+        tx: What `lazy_rows(..., catch_up=mask)` returned, bare or inside `partition`,
+            `mixed_precision` and `skip_together`.
         state: Its state, or that of an optax `chain` or `partition` that holds it.
         params: All the parameters.
         rows: A pytree like `params` with each table's ids, of any shape, and None elsewhere. -1 is
-            padding. By default, every row of every table.
+            padding, and `...` stands for all rows. By default, every row of every table.
 
     Returns:
         The new parameters and the new state. Donate the old ones under `jit`, or they are copied.
@@ -62,6 +63,9 @@ class CatchingUp(Stepper):
 
     def init(self, params: Params) -> CatchUpState:
         return states.initial(self.optimizer, params, self.mask)
+
+    def members(self) -> list[Member]:
+        return self.optimizer.members()
 
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_params(grads, params)

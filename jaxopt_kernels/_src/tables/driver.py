@@ -52,7 +52,7 @@ def step(
             tables[i] = Table(**vars(leaf), row_steps=row_steps.get(i), source=source)
     work.step_whole({i: leaf for i, leaf in work.leaves.items() if i not in tables})
     history = _work_on(listed_rows.step, work, tables, history)
-    return *optimizer.finish(work, grads, state), history
+    return *optimizer.finish(work, grads, state, call), history
 
 
 def catch_up(
@@ -63,7 +63,7 @@ def catch_up(
     tree: ParamTree,
     history: History,
 ) -> tuple[Params, State, History]:
-    """Catches up the listed rows of some tables, or every row if all their ids are None."""
+    """Catches up the listed rows of some tables, or every row of one whose ids are None."""
     no_terms = {i: jnp.zeros((0, *tree.leaves[i].shape[1:]), tree.leaves[i].dtype) for i in listed}
     grads = Gradients(
         {i: RowTerms(ids, no_terms[i], len(tree.leaves[i])) for i, ids in listed.items()}
@@ -102,21 +102,23 @@ def _work_on(
     # Only a compiled program reaches the shards.
     reaches_shards = work.placement.layout is Layout.EXPLICIT and work.step.apply
     reaches_shards &= any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(work.leaves))
-    alike: dict[tuple[bool, Axes | None], dict[int, Table]] = {}
+    alike: dict[tuple[bool, Axes | None, bool], dict[int, Table]] = {}
     for i, table in tables.items():
         axes = _row_axes(table) if reaches_shards else None
-        alike.setdefault((table.row_steps is not None, axes), {})[i] = table
+        alike.setdefault((table.row_steps is not None, axes, table.grad_ids is None), {})[i] = table
 
     new = history
-    for (catches_up, axes), some in alike.items():
+    for (catches_up, axes, _), some in alike.items():
         run = on_group if axes is None else functools.partial(_on_shards, on_group, axes)
         placement = (
             work.placement if axes is None else work.placement._replace(layout=Layout.MANUAL)
         )
         for group in work.groups(some, placement):
             part = history.of(group.indices, group.step.t.dtype) if history and catches_up else None
-            stepped, ratios, part = run(group, [some[i] for i in group.indices], part, work.backend)
-            work.record(group, stepped, ratios)
+            stepped, summary, part = run(
+                group, [some[i] for i in group.indices], part, work.backend
+            )
+            work.record(group.indices, stepped, summary)
             if new and part:
                 pairs = zip(group.indices, stepped, strict=True)
                 new = new.updated(part, {i: x.row_steps for i, x in pairs})

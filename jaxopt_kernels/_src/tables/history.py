@@ -20,7 +20,7 @@ from jax import lax
 
 from jaxopt_kernels._src.base.collectives import surely_split_axes
 from jaxopt_kernels._src.base.types import Scalar
-from jaxopt_kernels._src.engine.leaves import Ratios, Step
+from jaxopt_kernels._src.engine.leaves import Step, Summary
 from jaxopt_kernels._src.storage import rounding
 from jaxopt_kernels._src.storage.formats import unless_skipped
 from jaxopt_kernels._src.tables.idle_rows import Arithmetic
@@ -50,7 +50,8 @@ class History(NamedTuple):
             part = part.astype(x.dtype)
             return part if len(part) == len(x) else x.at[self._places(row_steps)].set(part)
 
-        passages, products = jax.tree.map(replaced, self[1:3], new[1:3])
+        passages = replaced(self.passages, new.passages)
+        products = jax.tree.map(replaced, self.products, new.products)
         return new._replace(
             passages=passages, products=products, row_steps=self.row_steps | row_steps
         )
@@ -79,11 +80,11 @@ def due_rows(step: Step, table: Table, history: History) -> jax.Array:
 
 def step_rows(
     arithmetic: Arithmetic, step: Step, tables: list[Table], history: History | None
-) -> tuple[list[Table], Ratios, History | None]:
+) -> tuple[list[Table], Summary, History | None]:
     """Steps the listed rows. With a history, they catch up first, and the others fall behind."""
     if history is None:
-        stepped, ratios = arithmetic.step(step, tables)
-        return list(map(Table.after, tables, stepped)), ratios, None
+        stepped, summary = arithmetic.step(step, tables)
+        return list(map(Table.after, tables, stepped)), summary, None
     before, now = _last_idling(step, history), idling_at(step, step.t)
     passages, steps = _opened(history, before), optax.safe_increment(history.steps)
     measures = history.products is not None
@@ -105,10 +106,10 @@ def step_rows(
         pull = (idle * shares[:, None]).sum(2)  # Each factor times the change, summed.
         change_squared = (pull * shares).sum(1)
         idle_sums = jnp.maximum(jnp.stack([idle[:, 0, 0], change_squared], 1), 0)
-    stepped, ratios = arithmetic.step(step, tables, other_sums=idle_sums)
+    stepped, summary = arithmetic.step(step, tables, other_sums=idle_sums)
     tables = list(map(Table.after, tables, stepped))
 
-    lr, products = step.lr * scales * ratios.logged, None
+    lr, products = step.lr * scales * summary.logged_ratios, None
     moves = (scales != 0).astype(lr.dtype)
     rates = Rates(lr=lr[:, None], weight_decay=decays[:, None], moves=moves[:, None])
     passages = jnp.stack(now.extended(jnp.unstack(passages, axis=1), before, rates), 1)
@@ -120,7 +121,7 @@ def step_rows(
         tables, listed = measured(arithmetic, step, tables, steps, now)
         products = moved + listed
     new = history._replace(steps=steps, passages=passages, products=products)
-    return tables, ratios, jax.tree.map(lambda *x: unless_skipped(step.skip, *x), new, history)
+    return tables, summary, jax.tree.map(lambda *x: unless_skipped(step.skip, *x), new, history)
 
 
 def catch_up_rows(

@@ -20,7 +20,7 @@ from jaxopt_kernels._src.backend import xla_cpu
 from jaxopt_kernels._src.base.collectives import marked_varying, varying_axes
 from jaxopt_kernels._src.base.dtypes import negative_zero
 from jaxopt_kernels._src.engine import natively, on_xla
-from jaxopt_kernels._src.engine.leaves import Ratios, Step, SteppedLeaf
+from jaxopt_kernels._src.engine.leaves import Step, SteppedLeaf, Summary
 from jaxopt_kernels._src.storage.formats import Plain, unless_skipped
 from jaxopt_kernels._src.tables.idling import FACTORS, Form, idling_of, missed, passages_at
 from jaxopt_kernels._src.tables.table import Table
@@ -91,7 +91,7 @@ def _in_kernel(
         dataclasses.replace(x, slots=(*x.slots, Plain(jnp.asarray(x.row_steps))), lr_scale=1.0)
         for x in tables
     ]
-    stepped, (products, _) = natively.call(
+    stepped, (products, *_) = natively.call(
         "jk_catch_up",
         step,
         leaves,
@@ -122,7 +122,7 @@ def _in_kernel(
 class Arithmetic(NamedTuple):
     """What is done to listed rows, either on XLA or in kernels."""
 
-    step: Callable[..., tuple[list[SteppedLeaf], Ratios]]
+    step: Callable[..., tuple[list[SteppedLeaf], Summary]]
     catch_up: Callable[..., CaughtUp]
 
 

@@ -14,7 +14,7 @@ from jaxopt_kernels._src.base.collectives import varying_axes
 from jaxopt_kernels._src.base.types import Axes
 from jaxopt_kernels._src.engine import natively, on_xla
 from jaxopt_kernels._src.engine.groups import Group
-from jaxopt_kernels._src.engine.leaves import Ratios, Step
+from jaxopt_kernels._src.engine.leaves import Step, Summary
 from jaxopt_kernels._src.rows.row_sparse import RowSparse
 from jaxopt_kernels._src.rows.terms import with_values
 from jaxopt_kernels._src.storage.formats import update_towards
@@ -24,9 +24,9 @@ from jaxopt_kernels._src.tables.history import History
 from jaxopt_kernels._src.tables.idle_rows import IN_KERNELS, ON_XLA, Arithmetic
 from jaxopt_kernels._src.tables.table import Block, SteppedTable, Table, gathered, put_back
 
-Worked: TypeAlias = tuple[list[SteppedTable], Ratios | None, History | None]
+Worked: TypeAlias = tuple[list[SteppedTable], Summary | None, History | None]
 # `history.step_rows` or `history.catch_up_rows`.
-Job: TypeAlias = Callable[..., tuple[list[Any], Ratios | None, History | None]]
+Job: TypeAlias = Callable[..., tuple[list[Any], Summary | None, History | None]]
 
 
 def step(group: Group, tables: list[Table], history: History | None, backend: str) -> Worked:
@@ -50,9 +50,9 @@ def _applied(
     backend = backend if group.backend == "xla" else "xla"  # Blocks then only define a kernel.
 
     def in_blocks(step: Step, tables: list[Table], history: History | None) -> Worked:
-        blocks, ratios, history = job(ON_XLA, step, _blocks(tables, backend), history)
+        blocks, summary, history = job(ON_XLA, step, _blocks(tables, backend), history)
         pairs = zip(tables, blocks, strict=True)
-        return [put_back(*pair, backend, apply=True).stepped() for pair in pairs], ratios, history
+        return [put_back(*pair, backend, apply=True).stepped() for pair in pairs], summary, history
 
     in_place = functools.partial(_where_they_lie, job, IN_KERNELS)
     return _either(group, in_place, in_blocks, group.step, tables, history)
@@ -63,15 +63,15 @@ def _with_updates(
 ) -> Worked:
     step, blocks = group.step, _blocks(tables, backend)
     if history is None:
-        stepped, ratios = _either(group, natively.run, on_xla.run, step, blocks)
-        stepped = on_xla.with_updates(step, blocks, stepped, ratios)
+        stepped, summary = _either(group, natively.run, on_xla.run, step, blocks)
+        stepped = on_xla.with_updates(step, blocks, stepped, summary)
         after, updates = list(map(Block.after, blocks, stepped)), [x.update for x in stepped]
     else:  # Catching up and stepping are two moves, so the update is the difference they make.
         forms = [
             functools.partial(_where_they_lie, histories.step_rows, x) for x in (IN_KERNELS, ON_XLA)
         ]
         applied = dataclasses.replace(step, apply=True)
-        stepped, ratios, history = _either(group, *forms, applied, blocks, history)
+        stepped, summary, history = _either(group, *forms, applied, blocks, history)
         pairs = list(zip(blocks, stepped, strict=True))
         after = [dataclasses.replace(old.after(x), row_steps=x.row_steps) for old, x in pairs]
         updates = [update_towards(x.weight.array, old.param) for old, x in pairs]
@@ -80,14 +80,14 @@ def _with_updates(
         update = update if block.ids is None else RowSparse(block.ids, update, len(table.param))
         new = put_back(table, block, backend, apply=False).stepped()
         results.append(dataclasses.replace(new, update=update))
-    return results, ratios, history
+    return results, summary, history
 
 
 def _where_they_lie(
     job: Job, arithmetic: Arithmetic, step: Step, tables: list[Table], history: History | None
 ) -> Worked:
-    tables, ratios, history = job(arithmetic, step, tables, history)
-    return [x.stepped() for x in tables], ratios, history
+    tables, summary, history = job(arithmetic, step, tables, history)
+    return [x.stepped() for x in tables], summary, history
 
 
 def _either(group: Group, kernel: Callable, xla: Callable, *args: object) -> Any:

@@ -88,6 +88,9 @@ def listed_ids(
         return dict.fromkeys(indices.values())
     listed: dict[int, jax.Array | None] = {}
     for path, param, ids in _by_parameter(params, rows):
+        if ids is ...:
+            listed |= {indices[path]: None} if path in indices else {}
+            continue
         try:
             ids = replicated(checked_ids(ids, len(param))).ravel()
         except (TypeError, ValueError) as error:

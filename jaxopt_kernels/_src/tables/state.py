@@ -1,6 +1,6 @@
 """Makes the state of `lazy_rows` with `catch_up`, reads it with checks, and writes it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import jax
@@ -96,16 +96,27 @@ def written(tree: ParamTree, inner: State, history: History) -> CatchUpState:
 
 def tables_of(optimizer: Optimizer, tree: ParamTree, mask: NamedMask) -> list[int]:
     """The indices of the marked leaves. Raises unless they can catch up."""
-    params, rule = tree.params, optimizer.rule
-    assert isinstance(rule, IdlingRule)
-    marked = [i for i, is_marked in enumerate(mask.resolve(params)) if is_marked]
+    marked = [i for i, is_marked in enumerate(mask.resolve(tree.params)) if is_marked]
     if tree.leaves and not marked:
         raise ValueError(
             "catch_up marks no leaf of params. Make it True at each table, or leave it out."
         )
+    for i, reason in obstacles(optimizer, tree, marked):
+        raise ValueError(
+            f"{optimizer.name} cannot catch up params{keystr(tree.paths[i])}: {reason}"
+        )
+    return marked
+
+
+def obstacles(
+    optimizer: Optimizer, tree: ParamTree, leaves: Collection[int]
+) -> Iterator[tuple[int, str]]:
+    """Those of the leaves that cannot catch up, each with the reason."""
+    params, rule = tree.params, optimizer.rule
+    assert isinstance(rule, IdlingRule)
     decays, ratios = optimizer.decays(params), optimizer.ratio_mask.resolve(params)
     by_row = optimizer.row_mask.resolve(params)
-    for i in marked:
+    for i in leaves:
         if tree.leaves[i].ndim == 0:
             reason: str | None = "it is a scalar, which has no rows. Make the mask False there."
         elif ratios[i] and by_row[i]:
@@ -116,8 +127,7 @@ def tables_of(optimizer: Optimizer, tree: ParamTree, mask: NamedMask) -> list[in
         else:
             reason = rule.why_not_catch_up(decays[i])
         if reason:
-            raise ValueError(f"{rule.name} cannot catch up params{keystr(tree.paths[i])}: {reason}")
-    return marked
+            yield i, reason
 
 
 def _passage_size(optimizer: Optimizer) -> int:

@@ -29,7 +29,6 @@ class Table(StoredLeaf):
 
     @property
     def has_gradient(self) -> jax.Array | bool:
-        """Whether a row at hand has a gradient, rather than being there only to catch up."""
         return self.terms.count > 0
 
     def listing(self, ids: jax.Array) -> Self:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.base.arguments import NORM_LIMIT, is_known, number
 from jaxopt_kernels._src.base.dtypes import has_no_gradient
-from jaxopt_kernels._src.base.types import AxisName, Grads, Params, Path, PyTree, State
+from jaxopt_kernels._src.base.types import AxisName, Grads, Params, Path, PyTree, Scalar, State
 from jaxopt_kernels._src.engine import gradients
 from jaxopt_kernels._src.rows.row_sparse import is_sparse, mapped
 from jaxopt_kernels._src.step import norms
@@ -71,30 +71,52 @@ def clip_by_global_norm(
     def update(
         updates: Grads, state: State, params: Params = None, **_: Any
     ) -> tuple[Grads, State]:
-        grads = jax.tree.map_with_path(_checked, updates, is_leaf=is_sparse)
         if is_known(limit, math.inf):
-            return grads, state
-        keyed, structure = jax.tree.flatten_with_path(grads, is_sparse)
-        tables = dict(jax.tree.leaves_with_path(params)) if axis_name is not None else {}
-        for path, grad in keyed:
-            if path in tables:
-                gradients.check_split(axis_name, path, tables[path], grad)
-        arrays = norms.nonzero_parts(grads)
-        norms.require_whole(arrays, axis_name, "clip_by_global_norm", "The norm")
-        norm = norms.norm_of(arrays, axis_name, backend)
-        clip = norms.clip_to(limit, norm)
-
-        def scale(g: PyTree) -> PyTree:
-            if is_sparse(g):
-                return mapped(g, scale)
-            return g if has_no_gradient(g) else clip.scale(g).astype(g.dtype)
-
-        pairs = [(scale(g), g) for _, g in keyed]
-        count = sum(not has_no_gradient(g) for _, g in keyed)
-        gradients.note_clipped(pairs, norm, clip, (count, axis_name))
-        return jax.tree.unflatten(structure, [clipped for clipped, _ in pairs]), state
+            return jax.tree.map_with_path(_checked, updates, is_leaf=is_sparse), state
+        owner = "clip_by_global_norm"
+        grads, _nonfinite = clipped(
+            updates, params, limit, axis_name, keep_dtypes=True, owner=owner, backend=backend
+        )
+        return grads, state
 
     return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
+
+
+def clipped(
+    grads: Grads,
+    params: Params,
+    limit: Scalar,
+    axis_name: AxisName,
+    *,
+    keep_dtypes: bool,
+    owner: str,
+    backend: str,
+) -> tuple[Grads, jax.Array]:
+    """The clipped gradients, and whether any of them is not finite."""
+    grads = jax.tree.map_with_path(_checked, grads, is_leaf=is_sparse)
+    keyed, structure = jax.tree.flatten_with_path(grads, is_sparse)
+    tables = dict(jax.tree.leaves_with_path(params)) if axis_name is not None else {}
+    for path, grad in keyed:
+        if path in tables:
+            gradients.check_split(axis_name, path, tables[path], grad)
+    arrays = norms.nonzero_parts(grads)
+    norms.require_whole(arrays, axis_name, owner, "The norm")
+    norm = norms.norm_of(arrays, axis_name, backend)
+    clip = norms.clip_to(limit, norm)
+
+    def scale(g: PyTree) -> PyTree:
+        if is_sparse(g):
+            return mapped(g, scale)
+        if has_no_gradient(g):
+            return g
+        return clip.scale(g).astype(g.dtype) if keep_dtypes else clip.scale(g)
+
+    pairs = [(scale(g), g) for _, g in keyed]
+    count = sum(not has_no_gradient(g) for _, g in keyed)
+    gradients.note_clipped(pairs, norm, clip, (count, axis_name))
+    return jax.tree.unflatten(structure, [x for x, _ in pairs]), gradients.spoiled(
+        norm.shrunk, clip
+    )
 
 
 def _checked(path: Path, grad: PyTree) -> PyTree:

@@ -12,7 +12,7 @@ from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.sharding import split_like_params
 from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree, State
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
-from jaxopt_kernels._src.step import members, skipping
+from jaxopt_kernels._src.step import members, norms, skipping
 from jaxopt_kernels._src.step.stepper import Call, Result, Wrapper
 from jaxopt_kernels._src.step.trees import ParamTree
 from jaxopt_kernels._src.storage import widening
@@ -88,9 +88,11 @@ class MixedPrecision(Wrapper):
             jax.tree.map(widening.wide_gradient, grads, is_leaf=is_sparse),
             state.inner_state,
             unflatten(map(widening.wide_param, weights)),
-            call._replace(apply=False, sources={**call.sources, **narrow}),
+            call._replace(apply=False, sources={**call.sources, **narrow}, squared_changes=None),
             skip,
         )
+        if call.squared_changes is not None:
+            call.squared_changes.append(norms.squared(updates, members.axes_of(self.members())))
         steps, idle = skipping.counter(state, "steps"), skip
         if skipping.counting_nodes(inner_state):  # What is inside may have skipped by itself.
             found = skipping.has_counted(inner_state, state.inner_state)

@@ -11,6 +11,7 @@ from jaxopt_kernels._src.base.arguments import flag
 from jaxopt_kernels._src.base.sharding import split_like_params
 from jaxopt_kernels._src.base.types import AxisName, Grads, Params, State
 from jaxopt_kernels._src.step import members, norms, skipping
+from jaxopt_kernels._src.step.members import Member
 from jaxopt_kernels._src.step.stepper import Call, Result, Wrapper
 
 
@@ -59,11 +60,14 @@ class SkipTogether(Wrapper):
         inner_state = split_like_params(self.inner.init(params), params)
         return SkipTogetherState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), inner_state)
 
+    def members(self) -> list[Member]:
+        return [Member(self.skip_nonfinite, axis_name=self.axis_name), *super().members()]
+
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         self.require_state(state, SkipTogetherState)
-        members.announce(members.Member(self.skip_nonfinite, axis_name=self.axis_name))
+        members.announce(self.members()[0])
         nonfinite = None
-        if self.skip_nonfinite:
+        if self.skip_nonfinite and not call.is_checked:
             arrays = norms.nonzero_parts(grads)
             norms.require_whole(arrays, self.axis_name, self.name, "The finite check")
             nonfinite = norms.any_nonfinite(arrays, self.backend)

@@ -33,9 +33,11 @@ class Loops final : TileRule<T> {
   }
 
   void Advance(const Tile<T>& tile) const override { Loop<true, false>(tile); }
-  void AdvanceAndMove(const Tile<T>& tile) const override { Loop<true, true>(tile); }
-  void AdvanceAndMove(const SixByteTile<T>& tile) const override {
-    if constexpr (kIsFloat) Loop<true, true>(tile);
+  void AdvanceAndMove(const Tile<T>& tile, double* moved) const override {
+    Moving<true>(tile, moved);
+  }
+  void AdvanceAndMove(const SixByteTile<T>& tile, double* moved) const override {
+    if constexpr (kIsFloat) Moving<true>(tile, moved);
   }
   void AdvanceAndMeasure(const Tile<T>& tile, LaneSums& sums) const override {
     if constexpr (kHasRatio) Measure(tile, sums);
@@ -43,20 +45,31 @@ class Loops final : TileRule<T> {
   void AdvanceAndMeasure(const SixByteTile<T>& tile, LaneSums& sums) const override {
     if constexpr (kHasRatio && kIsFloat) Measure(tile, sums);
   }
-  void Move(const Tile<T>& tile) const override {
-    if constexpr (kHasRatio) Loop<false, true>(tile);
+  void Move(const Tile<T>& tile, double* moved) const override {
+    if constexpr (kHasRatio) Moving<false>(tile, moved);
   }
 
-  template <bool kAdvances, bool kMoves, typename AnyTile>
-  void Loop(const AnyTile& tile) const {
+  template <bool kAdvances, typename AnyTile>
+  void Moving(const AnyTile& tile, double* moved) const {
+    moved ? Loop<kAdvances, true, true>(tile, moved) : Loop<kAdvances, true>(tile);
+  }
+
+  template <bool kAdvances, bool kMoves, bool kSums = false, typename AnyTile>
+  void Loop(const AnyTile& tile, double* moved = nullptr) const {
     RunVectorised(max_isa_, [&] {
-      ForEachElement<T, Rule>(tile, [tile, rule = rule_](int64_t i, int, Element<T> e, T* slots) {
+      T squares[AnyTile::kWidth] = {};
+      auto element = [&squares, tile, rule = rule_](int64_t i, int lane, Element<T> e, T* slots) {
         if constexpr (kAdvances) {
           rule.Advance(e, slots);
           for (int k = 0; k < Rule::kSlots; ++k) tile.SetSlot(k, i, slots[k]);
         }
-        if constexpr (kMoves) tile.Move(i, rule.Change(e, slots));
-      });
+        const T change = kMoves ? rule.Change(e, slots) : 0;
+        if (kMoves) tile.Move(i, change);
+        if (kSums) squares[lane] += change * change;
+      };
+      ForEachElement<T, Rule>(tile, element);
+      for (int at = 0; kSums && at < AnyTile::kWidth; at += kLanes)
+        *moved += FoldLanes(squares + at);
     });
   }
 

@@ -26,7 +26,8 @@ struct Task {
   bool measures, finishes;
 };
 
-// A cover splits the elements that step into chunks, and walks one. This one has them all.
+// A cover splits the elements that step into chunks, and walks one, with on_tile(tile, whether its
+// changes are summed). This one has them all.
 template <typename T>
 struct AllElements {
   const Step<T>& step;
@@ -48,7 +49,7 @@ struct AllElements {
 
   template <typename OnTile>
   bool Walk(const Chunk& chunk, const Pass&, TileWalk<T>& walk, const OnTile& on_tile) const {
-    return walk.Over(chunk, on_tile);
+    return walk.Over(chunk, [&](const auto& tile) { on_tile(tile, step.squared_changes); });
   }
 };
 
@@ -72,7 +73,8 @@ struct ListedRows {
     bool edited = false;
     ForEachListedRow(leaf, groups, chunk, [&](int64_t group, int64_t id) {
       if (pass.reads_grad) groups.Sum(group, grad.data());
-      edited = walk.OverRow(id, grad.data(), on_tile);
+      const bool sums = step.squared_changes && groups.HasTerm(group);
+      edited = walk.OverRow(id, grad.data(), [&](const Tile<T>& tile) { on_tile(tile, sums); });
     });
     return edited;
   }
@@ -86,11 +88,12 @@ class Passes {
 
   void Run() {
     for (size_t i = 0; i < step_.leaves.size(); ++i) Plan(i);
-    found_.resize(chunks_.size());
+    found_.resize(chunks_.size()), moved_.resize(chunks_.size());
     ForEachTask(call_.pool, tasks_.size(), cover_.Work(), [this](size_t i) {
       if (tasks_[i].measures) Walk(tasks_[i].chunk, /*measures=*/true);
       if (tasks_[i].finishes) Walk(tasks_[i].chunk, /*measures=*/false);
     });
+    ReportChanges(step_, chunks_, moved_);
   }
 
  private:
@@ -128,14 +131,16 @@ class Passes {
     const bool reads_param = measures || moves || (leaf.Has(kDecays) && rule_.decay_enters_slots);
     const Pass pass{measures, reads_param, /*reads_grad=*/advances, moves, found_[chunk].edited};
     LaneSums sums;
+    double moved = 0;
     TileWalk<T> walk(call_.max_isa, step_, i, pass, measures ? 1 : scale * step_.summary[i]);
-    const bool edited = cover_.Walk(chunks_[chunk], pass, walk, [&](const auto& tile) {
+    const bool edited = cover_.Walk(chunks_[chunk], pass, walk, [&](const auto& tile, bool counts) {
       if (measures) return rule_.AdvanceAndMeasure(tile, sums);
-      if (advances && moves) return rule_.AdvanceAndMove(tile);
+      if (advances && moves) return rule_.AdvanceAndMove(tile, counts ? &moved : nullptr);
       if constexpr (std::is_same_v<decltype(tile), const Tile<T>&>) {
-        advances ? rule_.Advance(tile) : rule_.Move(tile);
+        advances ? rule_.Advance(tile) : rule_.Move(tile, counts ? &moved : nullptr);
       }
     });
+    moved_[chunk] = moved;
     if (!measures) return;
     found_[chunk] = {SumOfLanes(sums.pp), SumOfLanes(sums.uu), edited};
     if (++progress_[i].measured == progress_[i].count) Conclude(i);
@@ -163,6 +168,7 @@ class Passes {
   std::vector<Progress> progress_;
   std::vector<Chunk> chunks_;
   std::vector<Measured> found_;
+  std::vector<double> moved_;
   std::vector<Task> tasks_;
 };
 
@@ -171,9 +177,13 @@ class Passes {
 template <typename T>
 void StepLeaves(Call& call, const TileRule<T>& rule) {
   const Step<T> step(call, rule.slot_count);
+  for (const Leaf<T>& leaf : step.leaves) {
+    call.Require(rule.has_ratio || !leaf.Has(kHasRatio), "this rule's kernel has no trust ratio");
+  }
   if (call.Mismatched()) return;
   const bool gives_sums = step.phase == kMeasure;
   std::fill_n(step.summary, step.leaves.size() * (gives_sums ? 2 : 1), gives_sums ? 0 : 1);
+  if (step.squared_changes) std::fill_n(step.squared_changes, step.leaves.size(), 0);
   if (step.skip) {
     for (const Leaf<T>& leaf : step.leaves) {
       if (leaf.change) std::fill_n(static_cast<T*>(leaf.change), leaf.size(), 0);

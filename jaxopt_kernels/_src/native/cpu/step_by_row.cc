@@ -12,7 +12,8 @@ void StepByRow(Call& call, const Step<T>& step) {
   const Adagrad<T> rule(call);
   if (call.error().failure()) return;
   const GroupedTables grouped(call, step.AllTerms());
-  grouped.ForEachChunk(call, [&](size_t, const Chunk& chunk, const Groups& groups) {
+  std::vector<double> moved(grouped.chunks.size());
+  grouped.ForEachChunk(call, [&](size_t task, const Chunk& chunk, const Groups& groups) {
     const Leaf<T>& leaf = step.leaves[chunk.leaf];
     const bool moves = step.Moves(chunk.leaf);
     TileWalk<T> measuring(call.max_isa, step, chunk.leaf,
@@ -42,11 +43,19 @@ void StepByRow(Call& call, const Step<T>& step) {
       for (int64_t k = 0; moves && k < count; ++k) {
         const T *grad = grads.data() + k * leaf.row_size, scale = scales[k];
         moving.OverRow(groups.Id(first + k), grad, [&](const Tile<T>& tile) {
-          ForEach(tile.size, [&](int64_t i) { tile.Move(i, rule.ChangeInRow(tile.At(i), scale)); });
+          auto change = [&](int64_t i) { return rule.ChangeInRow(tile.At(i), scale); };
+          if (step.squared_changes) {  // First, while decay still reads the old parameter.
+            T lanes[kLanes] = {};
+            ForEachLane(tile.size,
+                        [&](int64_t i, int lane) { lanes[lane] += change(i) * change(i); });
+            moved[task] += FoldLanes(lanes);
+          }
+          ForEach(tile.size, [&](int64_t i) { tile.Move(i, change(i)); });
         });
       }
     }
   });
+  ReportChanges(step, grouped.chunks, moved);
 }
 
 template void StepByRow(Call&, const Step<float>&);

@@ -100,13 +100,24 @@ struct TileRule {
   bool decay_enters_slots, has_ratio;
 
   virtual void Advance(const Tile<T>& tile) const = 0;
-  virtual void AdvanceAndMove(const Tile<T>& tile) const = 0;
-  virtual void AdvanceAndMove(const SixByteTile<T>& tile) const = 0;
+  // The squares of the changes are added to `moved`, unless that is null.
+  virtual void AdvanceAndMove(const Tile<T>& tile, double* moved) const = 0;
+  virtual void AdvanceAndMove(const SixByteTile<T>& tile, double* moved) const = 0;
   // These serve only a trust ratio.
   virtual void AdvanceAndMeasure(const Tile<T>& tile, LaneSums& sums) const = 0;
   virtual void AdvanceAndMeasure(const SixByteTile<T>& tile, LaneSums& sums) const = 0;
-  virtual void Move(const Tile<T>& tile) const = 0;
+  virtual void Move(const Tile<T>& tile, double* moved) const = 0;
 };
+
+// Adds up each leaf's squared changes, if they are wanted, from those of its chunks.
+template <typename T>
+void ReportChanges(const Step<T>& step, const std::vector<Chunk>& chunks,
+                   const std::vector<double>& by_chunk) {
+  if (!step.squared_changes) return;
+  std::vector<double> by_leaf(step.leaves.size());
+  for (size_t k = 0; k < chunks.size(); ++k) by_leaf[chunks[k].leaf] += by_chunk[k];
+  std::copy(by_leaf.begin(), by_leaf.end(), step.squared_changes);
+}
 
 // Runs a call of an optimizer's kernel, in passes.cc. One that goes by row is in step_by_row.cc.
 template <typename T>

@@ -3,7 +3,8 @@
 // Operands: numbers, [noise key], [each leaf's lr_scale], [its two sums]; then for each leaf
 //   its parameter, [master], slots, gradient, [run starts], [its slices' scales].
 // A gradient is dense; or ascending ids and their rows; or, in a call that goes by row, terms.
-// Results: each leaf's ratio, or its two sums in phase kMeasure; then for each leaf
+// Results: each leaf's ratio, or its two sums in phase kMeasure; [each leaf's sum of squared
+// changes]; then for each leaf
 //   [parameter, [master]], slots, [change], [ratio].
 #pragma once
 
@@ -31,6 +32,7 @@ enum LeafFlags : int64_t {
   kByRow = 512,  // Its slots have one value for each row.
   kHasTerms = 1024,
   kScalesSlices = 2048,  // Its lr_scale is a vector along axis 0. Only for a CPU.
+  kSumsChanges = 4096,   // Set for all leaves of a call, or for none. Only for a CPU.
 };
 
 // What a kernel writes of a leaf. A CUDA launch carries a copy.
@@ -157,6 +159,7 @@ struct Step : Leaves<T> {
   int64_t phase;
   const T* total_sums = nullptr;
   T* summary;
+  T* squared_changes = nullptr;  // Of the rows that have a gradient, before rounding.
 
   Step(Arguments& call, int slot_count)
       : Leaves<T>(call, slot_count, call.Option("apply")),
@@ -175,6 +178,7 @@ struct Step : Leaves<T> {
     if (call.Option("scaled")) this->lr_scales = call.Input<T>(count);
     if (phase == kFinish) total_sums = call.Input<T>(2 * count);
     summary = call.Output<T>(phase == kMeasure ? 2 * count : count);
+    if (count && flags[0] & kSumsChanges) squared_changes = call.Output<T>(count);
     for (size_t i = 0; i < count && call.error().success(); ++i) {
       Leaf<T>& leaf = this->TakeLeaf(call, flags[i]);
       leaf.TakeGradient(call, i);
