@@ -29,7 +29,7 @@ COLUMNS = {"userId": "int64", "movieId": "int64", "rating": "float64", "timestam
 def read_ratings(path: Path) -> pd.DataFrame:
     ratings = pd.read_csv(path, dtype=COLUMNS)
     if not ratings.index.equals(pd.RangeIndex(len(ratings))) or set(COLUMNS) - set(ratings):
-        raise ValueError(f"its first line must name its columns, among them {','.join(COLUMNS)}.")
+        raise ValueError(f"its first line must name its columns, as in {','.join(COLUMNS)}.")
     if not (valid := ratings["rating"].between(0, 5)).all():
         raise ValueError(f"rating {valid.argmin() + 1:,} is not a number from 0 to 5.")
     return ratings

@@ -107,3 +107,29 @@ def test_masters_stay_where_a_weight_is_unchanged_and_take_new_digits(tx):
     )
     assert run.opt_state.master.tolist() == [1 - 2.0**-10, 1 + 2.0**-12, 0, 3 + 2.0**-12]
     assert (optax.tree.get(run.opt_state, "trace") != 0).tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_loaded_weights_replace_a_schedule_free_optimizer_s_own(dtype):
+    trainer = jk.trainer(lambda w: 0 * w.sum(), optax.contrib.schedule_free_sgd(0.1))
+    run = trainer.with_params(trainer.init(jnp.zeros(2, dtype)), np.full(2, 5.0))
+    assert_close(trainer.params(trained(trainer, run, [()] * 2)), np.full(2, 5))
+
+
+@pytest.mark.parametrize("read", [lambda run: run, jax.device_get], ids=["arrays", "numpy"])
+def test_a_table_that_is_passed_back_as_it_is_stored_keeps_the_steps_it_is_owed(read):
+    trainer = jk.trainer(loss, ADAMW, tables=TABLES)
+    run, head = read(trained(trainer, trainer.init(start()), batches(4))), {"head": np.ones(4)}
+    assert_close(
+        trainer.params(trainer.with_params(run, run.stored_params | head)),
+        trainer.params(run) | head,
+    )
+
+
+def test_a_module_that_has_grown_knows_its_new_size():
+    import equinox as eqx
+
+    short, long = (eqx.nn.Embedding(rows, 2, key=jax.random.key(0)) for rows in (3, 5))
+    trainer = jk.trainer(lambda table: table(4).sum(), jk.adamw(0.1))
+    run, _ = trainer.step(trainer.with_params(trainer.init(short), long))
+    assert trainer.params(run).num_embeddings == 5

@@ -1,5 +1,6 @@
 """The trainer's result is that of `jax.grad` and optax, whatever is asked for."""
 
+import collections
 import functools
 import pickle
 
@@ -113,6 +114,7 @@ def test_the_model_s_state_is_threaded_and_aux_is_stacked(micro_batches):
         (jk.adamw(0.1, skip_nonfinite=True), np.nan, False),
         (optax.chain(optax.ema(0.5), jk.adamw(0.1, skip_nonfinite=True)), np.nan, False),
         (optax.apply_if_finite(optax.adam(0.1), 5), np.nan, False),
+        (optax.MultiSteps(optax.sgd(0.1), 2, True, optax.skip_not_finite), np.nan, False),
         (jk.adamw(0.1), np.nan, True),
         (optax.adam(0.1), 1.0, True),
     ],
@@ -142,8 +144,18 @@ def test_a_skipped_step_changes_only_the_counters(tx, poison, asked):
         jk.partition({"a": jk.adamw(1e-4), "b": optax.sgd(1e-4, 0.5)}, ["a", "b"]),
         jk.skip_together(optax.contrib.schedule_free_sgd(1e-4)),
         optax.MultiSteps(jk.adamw(1e-4), 2),
+        optax.inject_hyperparams(jk.adamw)(1e-4),
     ],
-    ids=["optax", "chain", "plateau", "optax_partition", "partition", "schedule_free", "multi"],
+    ids=[
+        "optax",
+        "chain",
+        "plateau",
+        "optax_partition",
+        "partition",
+        "schedule_free",
+        "multi",
+        "inject",
+    ],
 )
 def test_bfloat16_params_follow_float32_without_being_asked(tx):
     def linear(params):
@@ -165,6 +177,51 @@ def test_bfloat16_params_follow_float32_without_being_asked(tx):
         2e-3,
     )
     assert {x.dtype for x in trainer.params(run)} == {jnp.dtype(jnp.bfloat16)}
+
+
+LOOK_UPS = {
+    "index": lambda table, ids: table[ids],
+    "take": lambda table, ids: jnp.take(table, ids, 0),
+    "checkpoint": jax.checkpoint(lambda table, ids: jnp.take(table, ids, 0)),
+    "cond": lambda table, ids: jax.lax.cond(ids[0] < 1, lambda: table[ids], lambda: table[ids + 1]),
+    "scan": lambda table, ids: jax.lax.map(lambda own: table[own], ids.reshape(2, -1)),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_UPS)
+def test_a_16_bit_row_that_is_often_looked_up_gets_all_its_gradient(name):
+    def mean(table, ids):
+        return jnp.float32(LOOK_UPS[name](table, ids)).mean()
+
+    trainer = jk.trainer(mean, jk.momentum(1.0))
+    run, _ = trainer.step(trainer.init(jnp.zeros((3, 1), jnp.bfloat16)), np.zeros(4096, int))
+    assert run.stored_params.tolist() == [[-1], [0], [0]]
+
+
+def test_optax_s_stages_get_float32_gradients():
+    trainer = jk.trainer(
+        lambda p: jnp.float32(19 * p[0] + sum(p)),
+        optax.chain(optax.clip_by_global_norm(1.0), jk.momentum(1.0)),
+        norms=True,
+    )
+    assert_close(trainer.step(trainer.init([jnp.bfloat16(0)] * 21))[1].update_norm, 1.0)
+
+
+@pytest.mark.parametrize(
+    "tx", [optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01)), optax.contrib.sophia(0.1)]
+)
+def test_stages_that_take_other_keywords(tx):
+    trainer = jk.trainer(lambda w: jnp.square(w).sum(), tx)
+    assert (abs(trainer.params(trained(trainer, trainer.init(jnp.ones(2)), [()] * 6))) < 0.9).all()
+
+
+def test_the_model_s_state_may_come_back_in_another_order():
+    def loss(w, stats):
+        return w, collections.OrderedDict(var=stats["var"], mean=stats["mean"])
+
+    trainer = jk.trainer(loss, jk.momentum(0.1), has_state=True)
+    stats = {"mean": 0.0, "var": 1.0}
+    assert trainer.step(trainer.init(1.0, stats))[0].model_state == stats
 
 
 def test_a_frozen_leaf_has_no_state_and_no_part_in_the_norm():

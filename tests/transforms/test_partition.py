@@ -113,6 +113,8 @@ def test_what_is_refused():
         jk.step(tx, params, groups["kernel"].init(params), params)
     with pytest.raises(ValueError, match="labels must have the structure"):
         jk.step(tx, {"b": params["b"]}, tx.init(params), params)
+    with pytest.raises(TypeError, match="would skip its own group alone"):
+        run(jk.partition({0: optax.apply_if_finite(optax.sgd(0.1), 1)}, 0), params, GRADS)
     with pytest.raises(TypeError, match="catch_up needs the transformation"):
         jk.catch_up(tx, tx.init(params), params)
     with pytest.raises(TypeError, match=r"params\['b'\] has 16 bits.*jk.mixed_precision"):

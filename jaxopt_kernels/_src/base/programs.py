@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from jax.extend.core import Literal
+
 Program: TypeAlias = Any  # A jaxpr, closed or not.
 Equation: TypeAlias = Any
 CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr")
@@ -21,6 +23,10 @@ def inputs(program: Program, args: Sequence[Any], consts: Sequence[Any] = ()) ->
     """The value of each variable that the program starts with."""
     jaxpr, consts = jaxpr_of(program), consts or getattr(program, "consts", ())
     return dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+
+def read(values: dict[Any, Any], atoms: Sequence[Any]) -> list[Any]:
+    return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
 
 
 def bind(equation: Equation, args: Sequence[Any]) -> list[Any]:

@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxopt_kernels._src.base import programs
@@ -97,12 +96,8 @@ class Reader:
     def run(self, program: Program, args: Sequence[Any], consts: Sequence[Any] = ()) -> Outputs:
         jaxpr, reads = programs.jaxpr_of(program), Reads()
         values = programs.inputs(program, args, consts)
-
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
-
         for equation in jaxpr.eqns:
-            operands = read(equation.invars)
+            operands = programs.read(values, equation.invars)
             sources = merged(operands).sources
             with in_context(equation):
                 if sources:
@@ -114,7 +109,7 @@ class Reader:
             if sources:  # It may have written to them.
                 refs = [x for x in equation.invars if isinstance(x.aval, jax.ref.AbstractRef)]
                 values.update(dict.fromkeys(refs, Unknown(sources)))
-        return read(jaxpr.outvars), reads
+        return programs.read(values, jaxpr.outvars), reads
 
     def _on_this_mesh(self, ids: jax.Array) -> jax.Array:
         """JAX makes explicit axes automatic for the span of a look-up with `out_sharding`."""

@@ -23,8 +23,8 @@ from jaxopt_kernels._src.base.programs import Equation, Program
 from jaxopt_kernels._src.base.sharding import with_result_like
 from jaxopt_kernels._src.base.types import PyTree
 from jaxopt_kernels._src.sparse_grad import ordering
-from jaxopt_kernels._src.sparse_grad.grad import live_part
 from jaxopt_kernels._src.sparse_grad.interpreter import in_context
+from jaxopt_kernels._src.trainer import rewriting
 
 ByLeaf: TypeAlias = dict[int, PyTree]
 Variable: TypeAlias = Any
@@ -71,42 +71,12 @@ def run(
 
     Its first result is the loss. A gradient that is only the widening of 16 bits stays in those.
     """
-    jaxpr, consts, structure = live_part(gradient, leaves)
-    if any(map(_hides_a_loop, jaxpr.eqns)):
-        jaxpr, consts, _ = live_part(lambda *x: _opened(jaxpr, x, consts), leaves)
+    jaxpr, consts, structure = rewriting.prepared(gradient, leaves)
     _, places = structure.unflatten(range(len(jaxpr.outvars)))
     dense = {i: place for i, place in places.items() if isinstance(place, int)}
     backward = _Pass(jaxpr, programs.inputs(jaxpr, leaves, consts), dense, taker)
     result, grads = structure.unflatten(backward.results())
     return result, {i: x for i, x in grads.items() if i not in backward.taken}
-
-
-def _hides_a_loop(equation: Equation) -> bool:
-    if equation.primitive.name != "jit":
-        return False
-    placed = (*equation.params["in_shardings"], *equation.params["out_shardings"])
-    inner = programs.jaxpr_of(programs.called_by(equation)).eqns
-    return not any(isinstance(x, jax.sharding.Sharding) for x in placed) and any(
-        x.primitive.name == "scan" or _hides_a_loop(x) for x in inner
-    )
-
-
-def _opened(program: Program, args: Sequence[Any], consts: Sequence[Any] = ()) -> list[Any]:
-    """Evaluates the program, without the `jit`s around its loops."""
-    values, jaxpr = programs.inputs(program, args, consts), programs.jaxpr_of(program)
-    for equation in jaxpr.eqns:
-        operands = _read(values, equation.invars)
-        with in_context(equation):
-            if _hides_a_loop(equation):
-                results = _opened(programs.called_by(equation), operands)
-            else:
-                results = programs.bind(equation, operands)
-        values.update(zip(equation.outvars, results, strict=True))
-    return _read(values, jaxpr.outvars)
-
-
-def _read(values: dict[Variable, Any], atoms: Sequence[Any]) -> list[Any]:
-    return [x.val if isinstance(x, Literal) else values[x] for x in atoms]
 
 
 def _variables(atoms: Sequence[Any]) -> list[Variable]:
@@ -148,13 +118,13 @@ class _Pass:
                 if at in loops:
                     results = self._loop(equation, loops[at])
                 else:
-                    results = programs.bind(equation, _read(self._values, equation.invars))
+                    results = programs.bind(equation, programs.read(self._values, equation.invars))
             self._values.update(zip(equation.outvars, results, strict=True))
             if at in groups:
                 until = min((x for x in groups if x > at), default=len(self._jaxpr.eqns))
                 self._hand_on(groups[at], self._in_flight(since, at, until))
                 since = at
-        return _read(self._values, self._outputs)
+        return programs.read(self._values, self._outputs)
 
     def _maker(self, atom: Any) -> Equation:
         """None for a literal or an input."""
@@ -197,7 +167,7 @@ class _Pass:
     def _loop(self, loop: Equation, stacks: list[int]) -> list[Any]:
         """The scan, with the held arrays in its carry, so that XLA overwrites them in place."""
         taker, (start, stop) = self._taker, programs.carry_span(loop)
-        args, count = _read(self._values, loop.invars), stop - start
+        args, count = programs.read(self._values, loop.invars), stop - start
         grad_places = {i: loop.outvars.index(self._grads[i]) for i in stacks}
         weights = {self._jaxpr.invars[i]: i for i in stacks if self._overwrites(i)}
         owners = [None if isinstance(x, Literal) else weights.get(x) for x in loop.invars[stop:]]
@@ -278,7 +248,7 @@ class _Pass:
         """The step waits for what reads its weights, and the rest of the pass for the step."""
         taker, values = self._taker, self._values
         held, grads = {i: taker.held[i] for i in group}, {i: values[self._grads[i]] for i in group}
-        wait = _never_on_cpu(_read(values, in_flight))
+        wait = _never_on_cpu(programs.read(values, in_flight))
         held, found = taker.take(held, grads, layer=None, wait=wait)
         taker.keep(held, found, by_layer=False)
         self.taken.update(group)

@@ -12,6 +12,7 @@ from jax import lax
 from jaxopt_kernels._src.base.dtypes import compute_dtype, real_dtype
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import Params, PyTree, Skip, State
+from jaxopt_kernels._src.rows.row_sparse import by_path
 from jaxopt_kernels._src.sparse_grad.grad import call_without_mutation
 from jaxopt_kernels._src.storage.formats import unless_skipped
 from jaxopt_kernels._src.trainer import micro_batches
@@ -65,8 +66,8 @@ class Loss:
                 f"The loss must return the model's state in the form that it was given: {problem} "
                 "Give trainer.init a state of the form that the loss returns."
             )
-        leaves = map(sharded_like, jax.tree.leaves(new), jax.tree.leaves(old))
-        return jax.tree.unflatten(jax.tree.structure(old), leaves)
+        leaves = by_path(new)
+        return jax.tree.map_with_path(lambda path, x: sharded_like(leaves[path], x), old)
 
 
 class Share(NamedTuple):

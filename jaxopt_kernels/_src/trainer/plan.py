@@ -14,7 +14,7 @@ from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.masks import resolve_scales
-from jaxopt_kernels._src.base.types import Params, Path, State
+from jaxopt_kernels._src.base.types import Params, Path
 from jaxopt_kernels._src.engine.optimizer import Optimizer
 from jaxopt_kernels._src.engine.options import NamedMask
 from jaxopt_kernels._src.rows.row_sparse import by_path
@@ -70,14 +70,14 @@ class Plan:
             self.tables |= self._wanted(params)
         else:
             self._refuse_marked(paths, "optax's optimizers and chains cannot")
-        state = jax.eval_shape(tx.init, params)
+        state = jax.eval_shape(mixed_precision(tx).init, params)
         if members.parts_of_type(state, table_states.CatchUpState):
             raise ValueError(
                 "tx holds a lazy_rows that catches up, inside one of optax's wrappers, where the "
                 "trainer cannot reach its rows. Use jk.partition in place of optax.partition, "
                 "which has the same state, and max_grad_norm in place of a chain that clips."
             )
-        return tx if is_widened or not _needs_masters(state, params) else mixed_precision(tx)
+        return tx if is_widened or not _needs_masters(tx, params) else mixed_precision(tx)
 
     def _catching_up(self, tx: Transformation, params: Params) -> Transformation:
         own, tree = tx.update, ParamTree(params)
@@ -119,10 +119,14 @@ class Plan:
             )
 
 
-def _needs_masters(state: State, params: Params) -> bool:
+def _needs_masters(tx: Transformation, params: Params) -> bool:
     """Unless this library's members in it store every 16-bit leaf, and its other state is wide."""
     if not (narrow := narrow_paths(params)):
         return False
+    try:
+        state = jax.eval_shape(tx.init, params)
+    except TypeError:  # It has refused 16 bits, such as the rates that inject_hyperparams casts.
+        return True
     if any(is_16_bit(getattr(x, "dtype", None)) for x in jax.tree.leaves(state, holds_masters)):
         return True
     stored = {path[k:] for path in by_path(master_holders(state)) for k in range(len(path) + 1)}

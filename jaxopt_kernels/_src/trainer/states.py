@@ -13,12 +13,11 @@ from jaxopt_kernels._src.base.sharding import sharded_like, with_result_like
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
 from jaxopt_kernels._src.rows.row_sparse import by_path
 from jaxopt_kernels._src.step.trees import ArrayType
-from jaxopt_kernels._src.storage.masters import holds_masters, master_holders
+from jaxopt_kernels._src.storage.masters import holds_masters
 from jaxopt_kernels._src.tables.catch_up import catch_up
 from jaxopt_kernels._src.tables.state import CatchUpState
 from jaxopt_kernels._src.trainer.plan import Plan
 from jaxopt_kernels._src.trainer.tables import may_be_behind
-from jaxopt_kernels._src.transforms.master_params import master_params
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecisionState
 
 _OTHER_STATE = (
@@ -89,35 +88,39 @@ def replaced(old: Params, new: Params) -> Params:
         where = "new params" if path in ours else "run"
         raise ValueError(f"params{keystr(path)} is missing from the {where}. {fix}")
 
-    def stored(path: Path, before: jax.Array) -> jax.Array:
-        x = theirs[path]
+    def stored(path: Path, x: jax.Array) -> jax.Array:
+        before = ours[path]
         if not _extends(x, before):
             raise ValueError(
                 f"params{keystr(path)} has shape {x.shape}, but the run's has {before.shape}. {fix}"
             )
         return _placed_like(own_copy(x.astype(before.dtype)), before)
 
-    return jax.tree.map_with_path(stored, old)
+    return jax.tree.map_with_path(stored, new)
 
 
 def carried_over(fresh: State, state: State, *, old: Params, new: Params, given: Params) -> State:
     """A state for the `new` params, which are the cast of those `given`, from that of the `old`."""
-    fitted = _fitted(fresh, state, may_grow=True)
-    if not any(x.master is not None for x in master_holders(fitted)):
-        return fitted
-    before, exact, after, wide = map(by_path, (old, master_params(state, old), new, given))
+    before, after, wide = map(by_path, (old, new, given))
 
-    def master(path: Path, like: jax.Array) -> jax.Array:
-        value = _placed_like(wide[path].astype(like.dtype), like)
-        is_unchanged = sharded_like(_extended(before[path], after[path]), like) == value
-        return jnp.where(is_unchanged, _extended(exact[path], value), value)
+    def edited(path: Path, copy: jax.Array) -> jax.Array:
+        value = _placed_like(wide[path].astype(copy.dtype), copy)
+        is_unchanged = sharded_like(_extended(before[path], after[path]), copy) == value
+        return jnp.where(is_unchanged, copy, value)
 
-    def with_masters(own: State) -> State:
-        if not holds_masters(own):
+    def with_edits(own: State) -> State:
+        """The copies of the weights that a state holds would otherwise bring the old ones back."""
+        if not _copies_weights(own):
             return own
-        return own._replace(master=jax.tree.map_with_path(master, own.master))
+        name = "master" if holds_masters(own) else "z"
+        own = type(own)(*jax.tree.map(with_edits, tuple(own), is_leaf=_copies_weights))
+        return own._replace(**{name: jax.tree.map_with_path(edited, getattr(own, name))})
 
-    return jax.tree.map(with_masters, fitted, is_leaf=holds_masters)
+    return jax.tree.map(with_edits, _fitted(fresh, state, may_grow=True), is_leaf=_copies_weights)
+
+
+def _copies_weights(node: PyTree) -> bool:
+    return holds_masters(node) or isinstance(node, optax.contrib.ScheduleFreeState)
 
 
 def _catches_up(node: PyTree) -> bool:

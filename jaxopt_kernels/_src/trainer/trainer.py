@@ -1,7 +1,6 @@
 """One call for the whole step."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -190,9 +189,15 @@ class Trainer:
         """
         with _checking(run):
             self._plan_of(run)
-            given = jax.tree.map_with_path(functools.partial(float_leaf, "params"), params)
-            new = states.replaced(run.stored_params, given)
-            old, state = states.without_tables(self._tx, run.opt_state, run.stored_params)
+            stored, state = jax.tree.map(jnp.asarray, (run.stored_params, run.opt_state))
+            old, state = states.without_tables(self._tx, state, stored)
+            # A leaf that is the run's own may have rows that are behind, and is not an edit.
+            own, current = by_path(run.stored_params), by_path(old)
+            given = jax.tree.map_with_path(
+                lambda at, x: current[at] if x is own.get(at) else float_leaf("params", at, x),
+                params,
+            )
+            new = states.replaced(old, given)
             fresh = self._plan(new).tx.init(new)
             state = states.carried_over(fresh, state, old=old, new=new, given=given)
             model_state = jax.tree.map(states.own_copy, run.model_state)

@@ -74,7 +74,7 @@ def take(
         value = jnp.where(shares.is_void, jnp.where(shares.is_valid, 0, jnp.nan), value)
 
     grads = _as_tree(plan, params, by_leaf)
-    extra = {"value": value, **_for_line_search(objective, state, params, grads)}
+    extra = _keywords(objective, state, params, value, grads)
     params, new_state = applied(plan.tx, grads, state, params, call._replace(extra=extra))
 
     skipped = _has_skipped(skip, new_state, state)
@@ -102,21 +102,27 @@ def _as_tree(plan: Plan, params: Params, by_leaf: ByLeaf) -> Grads:
             return jnp.zeros_like(param)
         if is_sparse(grad) or path in plan.takes_16_bits:
             return grad
-        return jnp.asarray(grad, jnp.promote_types(grad.dtype, param.dtype))
+        return jnp.asarray(grad, compute_dtype(param.dtype))
 
     leaves = [gradient(i, *pair) for i, pair in enumerate(by_path(params).items())]
     return jax.tree.unflatten(jax.tree.structure(params), leaves)
 
 
-def _for_line_search(
-    objective: Objective, state: State, params: Params, grads: Grads
+def _keywords(
+    objective: Objective, state: State, params: Params, value: jax.Array, grads: Grads
 ) -> dict[str, Any]:
-    if not any(members.parts_of_type(state, kind) for kind in _LINE_SEARCHES):
+    """What `tx` is given beside the gradients. Its state shows which of optax's stages it has."""
+
+    def value_fn(tried: Params) -> jax.Array:
+        return _wide(objective(optax.tree.cast_like(tried, params))[0])
+
+    if members.parts_of_type(state, optax.contrib.SAMState):  # It refuses unknown keywords.
         return {}
-    return {
-        "grad": grads,
-        "value_fn": lambda tried: _wide(objective(optax.tree.cast_like(tried, params))[0]),
-    }
+    if any(members.parts_of_type(state, kind) for kind in _LINE_SEARCHES):
+        return {"value": value, "grad": grads, "value_fn": value_fn}
+    if members.parts_of_type(state, optax.contrib.SophiaState):
+        return {"value": value, "obj_fn": value_fn}
+    return {"value": value}
 
 
 def _has_skipped(asked: Skip, new: State, old: State) -> Skip:
@@ -124,4 +130,6 @@ def _has_skipped(asked: Skip, new: State, old: State) -> Skip:
     if skipping.counting_nodes(old):
         flags.append(skipping.has_counted(new, old))
     flags += [~x.last_finite for x in members.parts_of_type(new, optax.ApplyIfFiniteState)]
+    accumulators = members.parts_of_type(new, optax.MultiStepsState)
+    flags += [x.skip_state["should_skip"] for x in accumulators if "should_skip" in x.skip_state]
     return functools.reduce(jnp.logical_or, flags) if flags else None

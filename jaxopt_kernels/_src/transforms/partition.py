@@ -74,6 +74,11 @@ class _Group(Wrapper):
     def run(self, grads: Grads, state: State, params: Params, call: Call) -> Result:
         if is_frozen(self.tx):
             return (params, state) if call.apply else self.tx.update(grads, state)
+        if members.parts_of_type(state, optax.ApplyIfFiniteState):
+            raise TypeError(
+                "optax.apply_if_finite would skip its own group alone. Put jk.skip_together in its "
+                "place, or around the whole partition."
+            )
         if not (self.own or master_holders(state)) and (narrow := narrow_paths(params)):
             raise TypeError(
                 f"params{min(map(keystr, narrow))} has 16 bits, and its group's transformation is "
@@ -115,7 +120,6 @@ class Partition(Stepper):
         self.require_params(grads, params)
         self._require_own(state)
         checks = any(x.skips_nonfinite for x in self.members())
-        checks |= bool(members.parts_of_type(state, optax.ApplyIfFiniteState))
         count = len(call.squared_changes or [])
         with members.listening() as heard:
             result = self._attempt(grads, state, params, call, self.members(), checks)
