@@ -79,6 +79,16 @@ def bags(x, y, ids):
     return jk.step(tx, jk.sparse_value_and_grad(loss, True)(x)[1], state, x)
 
 
+def whole_step(x, y, ids):
+    def loss(params, ids):
+        table, stack = params
+        return jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), table[ids], stack)[0].sum()
+
+    tx = jk.partition({"table": jk.momentum(0.1), "stack": jk.adamw(0.1)}, ("table", "stack"))
+    trainer = jk.trainer(loss, tx, tables=(True, False), norms=True)
+    return trainer.step(trainer.init((x, y.reshape(-1, CHANNELS, CHANNELS))), ids)
+
+
 STOCHASTIC = {"state_dtype": jnp.bfloat16, "master_weights": False}
 CASES = {
     "momentum": Case(optimizer(jk.momentum, nesterov=True), (jk.momentum,), has_kernel=False),
@@ -88,6 +98,7 @@ CASES = {
     "adamw": Case(optimizer(jk.adamw, max_grad_norm=1.0, lr_scale=0.5), (jk.adamw,)),
     "adagrad by row": Case(optimizer(jk.adagrad, rowwise_mask=True, fused=True), (jk.adagrad,)),
     "bags that catch up": Case(bags, (jk.embedding_bag, jk.touched_rows, jk.catch_up)),
+    "trainer": Case(whole_step, (jk.trainer, jk.partition)),
     "wrappers": Case(
         optimizer(jk.adagrad, wrap=lambda tx: jk.skip_together(jk.mixed_precision(tx)), fused=True),
         (jk.skip_together, jk.mixed_precision),
