@@ -1,6 +1,7 @@
 """Small inputs with known answers, of kinds that other libraries get wrong."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -120,9 +121,9 @@ def test_a_mask_may_be_a_prefix(factory):
 
 def test_options_that_are_off_leave_nothing_in_the_program():
     tx, x = jk.momentum(0.1), jnp.ones(5)
-    program = jax.make_jaxpr(tx.update)(x, tx.init(x), x)
-    on_arrays = [e.primitive.name for e in program.eqns if e.outvars[0].aval.shape == x.shape]
-    assert sorted(on_arrays) == ["add", "mul", "mul"]
+    program = jax.jit(tx.update).lower(x, tx.init(x), x).as_text()
+    on_arrays = re.findall(r'= "?(?:stablehlo\.)?(\w+).*tensor<5x\w+>$', program, re.M)
+    assert sorted(on_arrays) == ["add", *["broadcast_in_dim"] * 2, "multiply", "multiply"]
 
 
 def test_step_takes_any_transformation():
