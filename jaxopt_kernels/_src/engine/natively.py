@@ -76,7 +76,7 @@ def run(
         measured, (sums, *_) = run_phase(_Phase.MEASURE, leaves)
         pairs = zip(leaves, measured, strict=True)
         leaves = [dataclasses.replace(old, slots=new.slots) for old, new in pairs]
-        sums = summed(sums, sum_axes, varying)
+        sums = _summed(sums, sum_axes, varying)
         sums = sums if other_sums is None else sums + other_sums
         stepped, summary = run_phase(_Phase.FINISH, leaves, sums)
     else:
@@ -85,14 +85,18 @@ def run(
     logged = marked_varying(summary.logged_ratios, sum(ratios_vary, ()))
     if (squares := summary.squared_changes) is not None:
         axes = [sum(splits[i], ()) if splits else step.sum_axes(x) for i, x in enumerate(leaves)]
-        unsummed = [
-            a for own, over in zip(varying, axes, strict=True) for a in own if a not in over
-        ]
-        squares = marked_varying(summed(squares, axes, varying), unsummed)
+        squares = totals(squares, axes, varying)
     return list(map(marked_varying, stepped, varying)), Summary(logged, needed, squares)
 
 
-def summed(sums: jax.Array, sum_axes: list[Axes], varying: list[Axes]) -> jax.Array:
+def totals(sums: jax.Array, sum_axes: list[Axes], varying: list[Axes]) -> jax.Array:
+    """`_summed`, marked as differing along the axes that it is not summed over."""
+    pairs = zip(varying, sum_axes, strict=True)
+    unsummed = [a for own, axes in pairs for a in own if a not in axes]
+    return marked_varying(_summed(sums, sum_axes, varying), unsummed)
+
+
+def _summed(sums: jax.Array, sum_axes: list[Axes], varying: list[Axes]) -> jax.Array:
     """Each leaf's row of sums, added up over the axes that split it."""
     for axes in dict.fromkeys(filter(None, sum_axes)):
         rows = np.flatnonzero([own == axes for own in sum_axes])

@@ -56,9 +56,14 @@ def all_finite(tree: PyTree, *, axis_name: AxisName = None) -> jax.Array:
     >>> bool(jk.all_finite({"w": jnp.array([1.0, jnp.inf])}))
     False
     """
+    return ~any_shard(finds_nonfinite(tree, axis_name, "all_finite", "auto"), axis_name)
+
+
+def finds_nonfinite(tree: PyTree, axis_name: AxisName, owner: str, backend: str) -> jax.Array:
+    """`owner`'s finite check of a whole tree. Each shard gets its own answer."""
     arrays = nonzero_parts(tree)
-    require_whole(arrays, axis_name, "all_finite", "The finite check")
-    return ~any_shard(any_nonfinite(arrays, "auto"), axis_name)
+    require_whole(arrays, axis_name, owner, "The finite check")
+    return any_nonfinite(arrays, backend)
 
 
 def require_whole(arrays: Arrays, axis_name: AxisName, owner: str, what: str) -> None:

@@ -111,12 +111,7 @@ def _in_kernel(
     ]
     if not measures:
         return caught_up, None
-    sum_axes = list(map(step.sum_axes, tables))
-    unsummed = [
-        a for own, axes in zip(varying, sum_axes, strict=True) for a in own if a not in axes
-    ]
-    products = natively.summed(products, sum_axes, varying)
-    return caught_up, marked_varying(products, unsummed)
+    return caught_up, natively.totals(products, list(map(step.sum_axes, tables)), varying)
 
 
 class Arithmetic(NamedTuple):

@@ -153,9 +153,7 @@ class Partition(Stepper):
             )
         if checks and not call.is_checked:
             if nonfinite is None:
-                arrays = norms.nonzero_parts(trained)
-                norms.require_whole(arrays, axis_name, "a member", "The finite check")
-                nonfinite = norms.any_nonfinite(arrays, self.backend)
+                nonfinite = norms.finds_nonfinite(trained, axis_name, "a member", self.backend)
             skip = skipping.should_skip(call.skip_update, nonfinite, axis_name)
             call = call._replace(skip_update=skip, is_checked=True)
 

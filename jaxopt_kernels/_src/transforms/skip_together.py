@@ -68,9 +68,7 @@ class SkipTogether(Wrapper):
         members.announce(self.members()[0])
         nonfinite = None
         if self.skip_nonfinite and not call.is_checked:
-            arrays = norms.nonzero_parts(grads)
-            norms.require_whole(arrays, self.axis_name, self.name, "The finite check")
-            nonfinite = norms.any_nonfinite(arrays, self.backend)
+            nonfinite = norms.finds_nonfinite(grads, self.axis_name, self.name, self.backend)
         skip = skipping.should_skip(call.skip_update, nonfinite, self.axis_name)
         result, inner_state = self.run_inner(grads, state.inner_state, params, call, skip)
         inner_state = skipping.uncounted(skip, inner_state, state.inner_state)
