@@ -166,3 +166,11 @@ def test_a_table_may_stay_in_host_memory_between_steps():
 
     table = step(jax.device_put((table, tx.init(table)), host))[0]
     assert (table.sharding.memory_kind, np.asarray(table)[1, 0]) == ("pinned_host", 0.5)
+
+
+def test_another_library_s_update_is_passed_a_flag_that_is_false_too():
+    def update(grads, state, params, *, skip_update):
+        return -grads, state
+
+    tx = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    assert jk.step(tx, 1.0, (), 3.0, skip_update=False)[0] == 2

@@ -212,7 +212,10 @@ def step(
     >>> params.tolist()
     [0.5, 0.5]
     """
-    call = Call(apply=True, skip_update=extra.pop("skip_update", False), extra=extra)
+    call = Call(apply=True, skip_update=extra.get("skip_update", False), extra=extra)
+    # Ours read the flag from the call, and a line search would hand it to its value_fn.
+    if isinstance(tx.update, Stepper) or "value_fn" in extra:
+        call = call._replace(extra={k: x for k, x in extra.items() if k != "skip_update"})
     return applied(tx, grads, state, params, call)
 
 
@@ -225,7 +228,4 @@ def applied(
     if isinstance(tx, optax.GradientTransformation):
         tx = optax.with_extra_args_support(tx)
     _check_state(state)
-    skip = skipping.should_skip(call.skip_update)
-    if skip is not None and "value_fn" not in call.extra:  # A line search would hand it the flag.
-        call = call._replace(extra=call.extra | {"skip_update": call.skip_update})
-    return _composed(tx, grads, state, params, call, skip)
+    return _composed(tx, grads, state, params, call, skipping.should_skip(call.skip_update))
