@@ -21,12 +21,14 @@ from jaxopt_kernels._src.sparse_grad.grad import sparse_value_and_grad
 from jaxopt_kernels._src.sparse_grad.touched import touched_rows
 from jaxopt_kernels._src.step.norms import all_finite
 from jaxopt_kernels._src.step.stepper import step
+from jaxopt_kernels._src.storage.blocks import Quantized
 from jaxopt_kernels._src.tables.catch_up import catch_up
 from jaxopt_kernels._src.tables.lazy_rows import lazy_rows
 from jaxopt_kernels._src.tables.state import CatchUpState
 from jaxopt_kernels._src.trainer.trainer import Trainer, TrainerState, trainer
 from jaxopt_kernels._src.trainer.whole_step import StepReport
 from jaxopt_kernels._src.transforms.clipping import clip_by_global_norm, global_norm
+from jaxopt_kernels._src.transforms.convert_storage import convert_storage
 from jaxopt_kernels._src.transforms.master_params import master_params
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecisionState, mixed_precision
 from jaxopt_kernels._src.transforms.partition import partition
@@ -40,6 +42,7 @@ __all__ = [
     "LambState",
     "MixedPrecisionState",
     "MomentumState",
+    "Quantized",
     "RMSPropState",
     "RowSparse",
     "SkipTogetherState",
@@ -54,6 +57,7 @@ __all__ = [
     "batch_statistics",
     "catch_up",
     "clip_by_global_norm",
+    "convert_storage",
     "embedding_bag",
     "fold_batch_norm",
     "global_norm",

@@ -36,8 +36,8 @@ __all__ = ["import_batch_norm", "import_optimizer"]
 
 _BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 _OWN_OPTIONS = (
-    *("skip_nonfinite", "master_weights", "state_dtype", "stochastic_rounding", "seed"),
-    *("axis_name", "backend"),
+    *("skip_nonfinite", "master_weights", "master_dtype", "state_dtype", "stochastic_rounding"),
+    *("seed", "axis_name", "backend"),
 )
 
 
@@ -76,8 +76,9 @@ def import_optimizer(
         step: The number of steps that PyTorch took. A schedule needs it for SGD, which keeps none.
         param_dtype: Casts the optimizer's weights, and a module's other parameters. Masters keep
             the checkpoint's digits. Buffers, and a dictionary's other entries, keep their dtype.
-        **options: `skip_nonfinite`, `master_weights`, `state_dtype`, `stochastic_rounding`, `seed`,
-            `axis_name` or `backend`, as in `jk.momentum`. All groups skip a step together.
+        **options: `skip_nonfinite`, `master_weights`, `master_dtype`, `state_dtype`,
+            `stochastic_rounding`, `seed`, `axis_name` or `backend`, as in `jk.adamw`. All groups
+            skip a step together.
 
     Returns:
         `params, tx, state`. With one group and nothing frozen, `state` is that of this library's
@@ -128,7 +129,7 @@ def import_optimizer(
     cast = parameters.keys() | {name for group in groups for name in group.names}
     params = _as_params(exact, layout, cast, param_dtype)
     fields = {field: layout.convert(x) for field, x in matches.slots(groups, weights).items()}
-    tx, state = resume.resume(
+    params, tx, state = resume.resume(
         parts,
         layout.structure.unflatten(labels),
         params,

@@ -79,7 +79,7 @@ class OnAutomaticAxes:
         def partition(devices: Mesh, args: Sequence[jax.ShapeDtypeStruct], _: object) -> tuple:
             mesh = Mesh(devices.devices, devices.axis_names)
             given = [_named(mesh, x.sharding, x.shape) for x in args]
-            shardings = shards.leaf_shardings(mesh, self.leaf_count, owned, given)
+            shardings = shards.leaf_shardings(mesh, self.leaf_count, owned, given, args)
             splits = list(map(axes_by_dimension, shardings))
 
             def on_shard(_: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -111,10 +111,11 @@ def _fingerprint(whole: Flat, shapes: list[jax.ShapeDtypeStruct], platform: str)
 
 
 def _factors(side: str, owned: Owners, arrays: Sequence[jax.Array]) -> str:
-    """One side of a sharding rule, in which the arrays of a leaf share their dimensions' names."""
+    """One side of a sharding rule, in which a leaf's arrays share the axes that are as long."""
     names = [f"{side}{k}" if i is None else f"leaf{i}" for k, i in enumerate(owned)]
     pairs = zip(names, arrays, strict=True)
-    return ", ".join(" ".join(f"{name}_{d}" for d in range(x.ndim)) for name, x in pairs)
+    factors = ([f"{name}_{d}_{n}" for d, n in enumerate(x.shape)] for name, x in pairs)
+    return ", ".join(map(" ".join, factors))
 
 
 def _named(mesh: Mesh, sharding: Sharding, shape: tuple[int, ...]) -> NamedSharding:

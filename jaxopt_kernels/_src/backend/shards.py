@@ -1,7 +1,7 @@
 """Runs a kernel on each shard of leaves that a mesh splits, with nothing gathered.
 
 The kernel is `kernel(shared, leaves, splits) -> (a pytree for each leaf, summary)`. The arrays of
-one leaf, given or returned, have its shape or the first axes of it. All other arrays are
+one leaf, given or returned, are split alike as far as they have its axes. All others are
 replicated, so the kernel must sum its summary over the axes that `splits` names for each leaf.
 """
 
@@ -12,7 +12,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxopt_kernels._src.backend.choice import Operands
-from jaxopt_kernels._src.base.sharding import axes_by_dimension, shard_count
+from jaxopt_kernels._src.base.sharding import axes_by_dimension, fitting, shard_count
 from jaxopt_kernels._src.base.types import PyTree
 
 ByLeaf: TypeAlias = tuple[list[PyTree], PyTree]
@@ -34,7 +34,7 @@ def on_explicit_axes(
     """The arrays of a leaf must already be sharded alike."""
     operands, owned = Operands((shared, leaves)), owners(shared, leaves)
     given = [jax.typeof(x).sharding for x in operands.arrays]
-    shardings = leaf_shardings(mesh, len(leaves), owned, given)
+    shardings = leaf_shardings(mesh, len(leaves), owned, given, operands.arrays)
     splits = list(map(axes_by_dimension, shardings))
     return jax.shard_map(
         lambda *arrays: kernel(*operands.rebuild(arrays), splits),
@@ -46,16 +46,20 @@ def on_explicit_axes(
 
 
 def leaf_shardings(
-    mesh: Mesh | AbstractMesh, count: int, owned: Owners, given: list[NamedSharding]
+    mesh: Mesh | AbstractMesh,
+    count: int,
+    owned: Owners,
+    given: list[NamedSharding],
+    arrays: Sequence[jax.Array | jax.ShapeDtypeStruct],
 ) -> list[NamedSharding]:
-    """Each leaf is split as its most finely split array is."""
+    """Each leaf is split as its most finely split array is, where that divides all of them."""
     chosen = [NamedSharding(mesh, jax.P())] * count
     for i, sharding in zip(owned, given, strict=True):
-        if (
-            i is not None
-            and any(sharding.spec)
-            and (not any(chosen[i].spec) or shard_count(sharding) > shard_count(chosen[i]))
-        ):
+        if i is None or not any(sharding.spec):
+            continue
+        shapes = [x.shape for k, x in zip(owned, arrays, strict=True) if k == i]
+        sharding = fitting(sharding.update(spec=jax.P(*sharding.spec[: len(shapes[0])])), shapes)
+        if not any(chosen[i].spec) or shard_count(sharding) > shard_count(chosen[i]):
             chosen[i] = sharding
     return chosen
 

@@ -96,19 +96,34 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def _dtype(name: str, value: Any) -> np.dtype:
+    if isinstance(value, jax.Array | np.ndarray | np.generic | float):
+        raise TypeError(
+            f"{name} must be a dtype, not a number. optax.inject_hyperparams takes a type such as "
+            f"jnp.bfloat16 for a schedule: pass it static_args='{name}'."
+        )
+    return jax.dtypes.canonicalize_dtype(value)
+
+
 def state_dtype(value: Any) -> np.dtype | None:
     if value is None:
         return None
-    if isinstance(value, jax.Array | np.ndarray | np.generic | float):
-        raise TypeError(
-            "state_dtype must be a dtype, not a number. optax.inject_hyperparams takes "
-            "jnp.bfloat16 for a schedule: pass it static_args='state_dtype'."
-        )
-    dtype = jax.dtypes.canonicalize_dtype(value)
-    if dtype == jnp.float16:
+    if (dtype := _dtype("state_dtype", value)) == jnp.float16:
         raise TypeError(f"state_dtype must not be float16. {NO_FLOAT16_STATE}")
-    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
-        raise TypeError(f"state_dtype must be None, bfloat16, float32 or float64, got {dtype}.")
+    if dtype not in (np.int8, jnp.bfloat16, np.float32, np.float64):
+        raise TypeError(
+            f"state_dtype must be None, int8, bfloat16, float32 or float64, got {dtype}."
+        )
+    return dtype
+
+
+def master_dtype(value: Any) -> np.dtype:
+    dtype = _dtype("master_dtype", np.float32 if value is None else value)
+    if dtype not in (np.int8, np.int16, np.float32):
+        raise TypeError(
+            f"master_dtype must be None, int8, int16 or float32, got {dtype}. For no master at "
+            "all, pass master_weights=False."
+        )
     return dtype
 
 

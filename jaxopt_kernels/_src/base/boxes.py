@@ -5,6 +5,7 @@ differ in whether they have boxes, and in what those say. They are known by thei
 flax is optional.
 """
 
+import itertools
 from typing import Any
 
 import jax
@@ -33,19 +34,21 @@ def unboxed(tree: PyTree) -> PyTree:
     return jax.tree.map(content, tree, is_leaf=is_box)
 
 
-def annotated_by_rank(tree: PyTree) -> PyTree:
-    """The tree with each box's sharding cut to the axes that its array has."""
+def annotated_where_alike(tree: PyTree, params: PyTree) -> PyTree:
+    """The tree with each box's sharding cut to the first axes that are as its parameter's."""
 
-    def cut(node: Any) -> PyTree:
-        rank = getattr(unboxed(node), "ndim", None) if is_box(node) else None
-        if rank is None:
+    def cut(node: Any, param: Any) -> PyTree:
+        shape = getattr(unboxed(node), "shape", None) if is_box(node) else None
+        if shape is None:
             return node
+        pairs = zip(shape, unboxed(param).shape, strict=False)
+        rank = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
         if is_variable(node):
             given = node.get_metadata()
             return node.copy(**{k: _first(given[k], rank) for k in _NNX_ANNOTATIONS if k in given})
         return node.replace(names=_first(node.names, rank)) if hasattr(node, "names") else node
 
-    return jax.tree.map(cut, tree, is_leaf=is_box)
+    return jax.tree.map(cut, tree, params, is_leaf=lambda x: x is None or is_box(x))
 
 
 def _first(sharding: Any, rank: int) -> Any:

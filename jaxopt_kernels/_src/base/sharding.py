@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -121,3 +121,28 @@ def with_result_like(
     result = NamedSharding(sharding.mesh, jax.P()) if whole else sharding
     axes = sharding.mesh.explicit_axes
     return jax.sharding.auto_axes(function, axes=axes, out_sharding=result)(*args)
+
+
+def with_result_fitting(
+    model: jax.Array,
+    shapes: Sequence[tuple[int, ...]],
+    function: Callable[..., tuple[jax.Array, ...]],
+    *args: jax.Array,
+) -> tuple[jax.Array, ...]:
+    """`with_result_like` for results of these shapes, each split as far as it can be."""
+    sharding = jax.typeof(model).sharding
+    if not any(sharding.spec):
+        return function(*args)
+    results, axes = tuple(fitting(sharding, [x]) for x in shapes), sharding.mesh.explicit_axes
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=results)(*args)
+
+
+def fitting(sharding: NamedSharding, shapes: Sequence[tuple[int, ...]]) -> NamedSharding:
+    """The sharding, less each split that does not divide all those shapes that have its axis."""
+
+    def divides(dimension: int, entry: Any) -> bool:
+        count = math.prod(sharding.mesh.shape[axis] for axis in axis_names(entry))
+        return all(x[dimension] % count == 0 for x in shapes if dimension < len(x))
+
+    entries = [x if divides(k, x) else None for k, x in enumerate(sharding.spec)]
+    return sharding.update(spec=sharding.spec.update(partitions=entries))

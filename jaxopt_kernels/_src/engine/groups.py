@@ -12,7 +12,7 @@ from jax.tree_util import keystr
 from jaxopt_kernels._src.backend import dispatch
 from jaxopt_kernels._src.backend.placement import Layout, Placement, placement_of
 from jaxopt_kernels._src.base.dtypes import real_dtype
-from jaxopt_kernels._src.base.sharding import shard_count, sharded_like, sharded_like_rows
+from jaxopt_kernels._src.base.sharding import fitting, shard_count, sharded_like, sharded_like_rows
 from jaxopt_kernels._src.base.types import PyTree
 from jaxopt_kernels._src.engine import natively, on_xla
 from jaxopt_kernels._src.engine.leaves import Step, SteppedLeaf, StoredLeaf, Summary
@@ -38,6 +38,7 @@ class Work:
         self._reshards = (
             placement.mesh.explicit_axes and placement.layout is not Layout.PARTIAL_SUMS
         )
+        self._in_blocks = {i: x for i, x in leaves.items() if self._reshards and x.ranges}
         self.leaves = {i: _sharded_alike(x) if self._reshards else x for i, x in leaves.items()}
         self.stepped: dict[int, SteppedLeaf] = {}
         self.summaries: list[Summary] = []  # In the order of `stepped`.
@@ -86,7 +87,8 @@ class Work:
     def record(
         self, indices: Sequence[int], stepped: Sequence[SteppedLeaf], summary: Summary | None
     ) -> None:
-        self.stepped.update(zip(indices, stepped, strict=True))
+        for i, new in zip(indices, stepped, strict=True):
+            self.stepped[i] = _as_given(new, self._in_blocks[i]) if i in self._in_blocks else new
         self.summaries += [summary] if summary else []
 
     def result(self, i: int) -> PyTree:
@@ -105,14 +107,25 @@ class Work:
 
 
 def _sharded_alike(leaf: StoredLeaf) -> StoredLeaf:
-    """On explicit axes, a leaf steps where its state lies, unless its parameter is split finer."""
+    """On explicit axes, a leaf steps where its state lies, unless its parameter is split finer.
+
+    A split that cuts through its blocks is undone for the step.
+    """
     candidates = [x.array for x in (*leaf.slots, leaf.weight) if x.array.shape == leaf.param.shape]
     model = max(candidates, key=lambda x: (shard_count(s := jax.typeof(x).sharding), any(s.spec)))
     parts = {"slots": leaf.slots, "weight": leaf.weight, "grad": leaf.grad}
     if leaf.grad_ids is not None:
         del parts["grad"]
+    if leaf.ranges and any((sharding := jax.typeof(model).sharding).spec):
+        model = jax.reshard(model, whole := fitting(sharding, [x.shape for x in leaf.ranges]))
+        parts["slots"] = jax.reshard(leaf.slots, whole)
     scale = leaf.lr_scale
     if isinstance(scale, jax.Array) and scale.ndim:
         scale = sharded_like_rows(scale, model)
     parts = jax.tree.map(lambda x: sharded_like(x, model), parts)
     return dataclasses.replace(leaf, **parts, lr_scale=scale)
+
+
+def _as_given(new: SteppedLeaf, old: StoredLeaf) -> SteppedLeaf:
+    weight, slots = jax.tree.map(sharded_like, (new.weight, new.slots), (old.weight, old.slots))
+    return dataclasses.replace(new, weight=weight, slots=slots)

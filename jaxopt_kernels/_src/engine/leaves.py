@@ -14,6 +14,7 @@ from jaxopt_kernels._src.base.types import Axes, AxisName, Path, Scalar, Skip, U
 from jaxopt_kernels._src.engine.rule import Rule
 from jaxopt_kernels._src.rows.terms import RowTerms, values_of
 from jaxopt_kernels._src.step.norms import Clip
+from jaxopt_kernels._src.storage.blocks import Blocks
 from jaxopt_kernels._src.storage.formats import Format
 from jaxopt_kernels._src.storage.rounding import Noise
 
@@ -69,6 +70,11 @@ class StoredLeaf:
         return any(x.array.dtype not in (self.dtype, real_dtype(self.dtype)) for x in self.slots)
 
     @property
+    def ranges(self) -> list[jax.Array]:
+        """Those of its slots, if they are in 8-bit blocks."""
+        return [x.ranges for x in self.slots if isinstance(x, Blocks)]
+
+    @property
     def extent(self) -> tuple[tuple[int, ...], jax.Array | None]:
         """The shape of the whole parameter and, if this has only some rows, their ids."""
         return self.param.shape, None
@@ -107,9 +113,9 @@ class Step:
     def sum_axes(self, leaf: StoredLeaf) -> Axes:
         return split_axes(self.axis_name, leaf.param, values_of(leaf.grad))
 
-    def noise(self, leaf: StoredLeaf, name: str = "param") -> Noise:
+    def noise(self, leaf: StoredLeaf) -> Noise:
         (shape, ids), axes = leaf.extent, surely_split_axes(self.axis_name, leaf.param)
-        return Noise(self.noise_key, leaf.path, shape, name=name, row_axes=axes, ids=ids)
+        return Noise(self.noise_key, leaf.path, shape, row_axes=axes, ids=ids)
 
 
 class Summary(NamedTuple):

@@ -17,7 +17,7 @@ from jaxopt_kernels._src.base.collectives import axis_names, marked_varying, var
 from jaxopt_kernels._src.base.types import Axes, Scalar, Split
 from jaxopt_kernels._src.engine.leaves import Step, SteppedLeaf, StoredLeaf, Summary
 from jaxopt_kernels._src.rows.terms import values_of
-from jaxopt_kernels._src.storage import rounding
+from jaxopt_kernels._src.storage import formats, rounding
 
 # XLA's compile time grows faster than the square of the number of arrays that one call overwrites.
 MAX_LEAVES = 64
@@ -36,6 +36,8 @@ def obstacle(step: Step, leaf: StoredLeaf, placement: Placement) -> str | None:
         return f"{step.rule.name} has no kernel."
     if leaf.dtype.kind == "c":
         return "it is complex."
+    if leaf.ranges and leaf.dtype == np.float64:
+        return "it is float64, and its state is in 8 bits."
     if leaf.by_row and leaf.has_ratio:
         return "its ratio is by row."
     if leaf.by_row and leaf.scales_slices:
@@ -184,13 +186,14 @@ def call(
             results.append(ratio := jax.ShapeDtypeStruct((), dtype))
         returned.append((leaf.weight if step.apply else None, leaf.slots, change, ratio))
         bits = (
-            *(leaf.weight.kernel_code, leaf.grad_ids is not None and not by_terms, leaf.decays),
+            *(len(weight) > 1, leaf.grad_ids is not None and not by_terms, leaf.decays),
             *(leaf.has_ratio, leaf.is_clipped, step.rounds_clipped, starts is not None),
             *(change is not None, ratio is not None, leaf.by_row, by_terms, leaf.scales_slices),
             sums_changes,
         )
         flags.append(sum(bit << position for position, bit in enumerate(bits)))
 
+    salts = [rounding.salt(leaf.path) for leaf in leaves]
     tables = [leaf.terms for leaf in leaves if by_terms]
     sizes = [leaf.param.size for leaf in leaves if leaf.has_ratio and not by_terms]
     summary, *arrays = library.call(
@@ -204,12 +207,12 @@ def call(
             "scaled": scaled,
             "flags": flags,
             "terms": [n for terms in tables for n in terms.layout()],
-            **_salts(step, leaves),
+            **({} if step.noise_key is None else {"salts": salts}),
             **options,
         },
         in_place=in_place,
         work=cuda.Work(tables=tables, sizes=sizes, sums=sums),
-        cpu_only=sums_changes or any(leaf.scales_slices for leaf in leaves),
+        cpu_only=sums_changes or any(x.scales_slices or _has_integers(x) for x in leaves),
     )
     squares = arrays.pop(0) if sums_changes else None
     parts = jax.tree.unflatten(jax.tree.structure(returned), arrays)
@@ -219,6 +222,10 @@ def call(
     )
 
 
+def _has_integers(leaf: StoredLeaf) -> bool:
+    return bool(leaf.ranges) or isinstance(leaf.weight, formats.Split)
+
+
 def _numbers(step: Step) -> dict[str, Scalar]:
     skip = 0.0 if step.skip is None else step.skip.astype(step.t.dtype)
     numbers = step.rule.at(step.t).numbers()
@@ -226,13 +233,6 @@ def _numbers(step: Step) -> dict[str, Scalar]:
     if step.clip is not None:
         numbers |= {"clip_shrink": step.clip.shrink, "clip_factor": step.clip.factor}
     return numbers
-
-
-def _salts(step: Step, leaves: Sequence[StoredLeaf]) -> dict[str, list[int]]:
-    if step.noise_key is None:
-        return {}
-    names = "param", *step.rule.slots()
-    return {"salts": [rounding.salt(leaf.path, name) for leaf in leaves for name in names]}
 
 
 def _run_starts(step: Step, leaf: StoredLeaf, split: Split | None) -> jax.Array | None:

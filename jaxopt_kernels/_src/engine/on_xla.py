@@ -15,6 +15,7 @@ from jaxopt_kernels._src.base.types import Scalar, Skip
 from jaxopt_kernels._src.engine.leaves import Step, SteppedLeaf, StoredLeaf, Summary
 from jaxopt_kernels._src.engine.rule import Leaf, Rule
 from jaxopt_kernels._src.rows.terms import values_of
+from jaxopt_kernels._src.storage import blocks
 from jaxopt_kernels._src.storage.formats import Format, unless_skipped
 
 
@@ -67,8 +68,7 @@ def with_updates(
 
 def loaded_slots(step: Step, leaf: StoredLeaf) -> dict[str, jax.Array]:
     slots = {}
-    for name, stored in zip(step.rule.slots(), leaf.slots, strict=True):
-        x = stored.load()
+    for name, x in zip(step.rule.slots(), blocks.loaded(leaf.slots), strict=True):
         x = x.astype(leaf.dtype if jnp.iscomplexobj(x) else real_dtype(leaf.dtype))
         slots[name] = jnp.expand_dims(x, range(x.ndim, leaf.param.ndim)) if leaf.by_row else x
     return slots
@@ -77,15 +77,7 @@ def loaded_slots(step: Step, leaf: StoredLeaf) -> dict[str, jax.Array]:
 def stored_slots(
     step: Step, leaf: StoredLeaf, slots: dict[str, jax.Array], skip: Skip
 ) -> tuple[Format, ...]:
-    """The slots already allow for `skip`, so only those that are rounded must be held again."""
-    return tuple(
-        old.store(
-            new.reshape(old.array.shape),
-            step.noise(leaf, name),
-            None if new.dtype == old.array.dtype else skip,
-        )
-        for (name, new), old in zip(slots.items(), leaf.slots, strict=True)
-    )
+    return blocks.stored(leaf.slots, list(slots.values()), step.noise(leaf), skip)
 
 
 def _rule_for_moving(step: Step) -> Rule:

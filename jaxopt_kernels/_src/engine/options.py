@@ -49,6 +49,8 @@ class Options:
         """Picks them from a factory's `locals()`. Its signature must spell them out for optax."""
         limit = given["max_grad_norm"]
         dispatch.check_backend(given["backend"])
+        precision, state_dtype = Precision.among(given), arguments.state_dtype(given["state_dtype"])
+        precision.check_rounding("state_dtype", state_dtype)
         return cls(
             learning_rate=_checked("learning_rate", given["learning_rate"]),
             weight_decay=_checked("weight_decay", given["weight_decay"]),
@@ -56,8 +58,8 @@ class Options:
                 "weight_decay_mask", given["weight_decay_mask"], default=True
             ),
             skip_nonfinite=arguments.flag("skip_nonfinite", given["skip_nonfinite"]),
-            precision=Precision.checked(*(given[name] for name in Precision._fields)),
-            state_dtype=arguments.state_dtype(given["state_dtype"]),
+            precision=precision,
+            state_dtype=state_dtype,
             axis_name=given["axis_name"],
             backend=given["backend"],
             max_grad_norm=arguments.optional_number("max_grad_norm", limit, NORM_LIMIT),

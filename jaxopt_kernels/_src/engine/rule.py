@@ -51,7 +51,8 @@ class Slot(NamedTuple):
 
     equation: Callable[[Leaf], jax.Array]  # Its next value. The slots before it have theirs.
     initial: Scalar = 0.0
-    real: bool = False  # Whether it is real for a complex leaf too.
+    # Whether it is real and never negative. In 8 bits, the slot before it is kept over its root.
+    squares: bool = False
     by_row: bool = False  # Whether the leaves in the rule's row mask keep one value for each row.
     read_by: str | None = None  # An earlier slot, never negative, that needs this one's old value.
 

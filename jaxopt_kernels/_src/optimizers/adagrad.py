@@ -38,7 +38,7 @@ class Adagrad(IdlingRule):
     root: RootScaling
 
     def slots(self) -> dict[str, Slot]:
-        return {"sum_of_squares": Slot(self._sum_of_squares, self.initial, real=True, by_row=True)}
+        return {"sum_of_squares": Slot(self._sum_of_squares, self.initial, squares=True, by_row=True)}
 
     def change(self, leaf: Leaf) -> jax.Array:
         return -leaf.lr * self.root.scaled(leaf.plus_decay(leaf.grad), leaf.slots["sum_of_squares"])
@@ -68,6 +68,7 @@ def adagrad(
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
+    master_dtype: DTypeLike | None = None,
     state_dtype: DTypeLike | None = None,
     stochastic_rounding: bool = True,
     seed: ArrayLike = 0,

@@ -64,7 +64,7 @@ class AdamW(IdlingRule):
         return {
             "mu": Slot(lambda leaf: b1 * leaf.slots["mu"] + (1 - b1) * leaf.grad),
             "nu": Slot(
-                lambda leaf: b2 * leaf.slots["nu"] + (1 - b2) * square(leaf.grad), real=True
+                lambda leaf: b2 * leaf.slots["nu"] + (1 - b2) * square(leaf.grad), squares=True
             ),
         }
 
@@ -109,6 +109,7 @@ def adamw(
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
+    master_dtype: DTypeLike | None = None,
     state_dtype: DTypeLike | None = None,
     stochastic_rounding: bool = True,
     seed: ArrayLike = 0,
@@ -134,7 +135,9 @@ def adamw(
             of the params that returns one. By default, all.
         skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
         master_weights: Step 16-bit parameters through a float32 copy.
-        state_dtype: The dtype of the state, such as bfloat16. By default, float32 or wider.
+        master_dtype: For bfloat16 parameters, keep only what they lack of that copy: int16 for all
+            of it, or int8 for 8 more bits. By default, the whole copy.
+        state_dtype: bfloat16, or int8 for a `Quantized` state. By default, float32 or wider.
         stochastic_rounding: Round 16-bit state, and 16-bit parameters without a master, so that
             small steps count on average. If False, round to nearest, which loses them.
         seed: Chooses the noise of stochastic rounding.

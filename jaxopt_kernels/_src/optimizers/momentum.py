@@ -106,6 +106,7 @@ def momentum(
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
+    master_dtype: DTypeLike | None = None,
     state_dtype: DTypeLike | None = None,
     stochastic_rounding: bool = True,
     seed: ArrayLike = 0,

@@ -70,7 +70,7 @@ class RMSProp(IdlingRule):
             "nu": Slot(
                 self._variance if self.centered else self._mean_square,
                 self.initial_scale,
-                real=True,
+                squares=True,
             )
         }
         if self.centered:
@@ -133,6 +133,7 @@ def rmsprop(
     weight_decay_mask: Mask = None,
     skip_nonfinite: bool = False,
     master_weights: bool = True,
+    master_dtype: DTypeLike | None = None,
     state_dtype: DTypeLike | None = None,
     stochastic_rounding: bool = True,
     seed: ArrayLike = 0,

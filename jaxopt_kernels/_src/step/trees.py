@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxopt_kernels._src.base import boxes
 from jaxopt_kernels._src.base.arguments import NO_FLOAT16_STATE
 from jaxopt_kernels._src.base.dtypes import compute_dtype, has_no_gradient
+from jaxopt_kernels._src.base.sharding import full_beside
 from jaxopt_kernels._src.base.types import Grads, Params, Path, PyTree
 from jaxopt_kernels._src.rows.row_sparse import is_sparse
 from jaxopt_kernels._src.storage.formats import Format
@@ -19,9 +20,12 @@ from jaxopt_kernels._src.storage.no_master import NoMaster, no_master
 from jaxopt_kernels._src.storage.precision import Precision
 
 _LEAVE_OUT = "Cast it or, if it is not trained, leave it out: make it None, or use optax.masked."
+CONVERT_IT = (
+    "To change how a run is stored, call params, state = jk.convert_storage(tx, state, params)."
+)
 _OTHER_STATE = (
     "The state must come from this optimizer's init, on params of the same shapes, and with the "
-    "same state_dtype and other options."
+    f"same state_dtype and other options. {CONVERT_IT}"
 )
 _OTHER_MASTERS = (
     "If you have cast the params or changed master_weights, this keeps the rest of the state: "
@@ -157,21 +161,34 @@ class ParamTree:
         return arrays
 
     def initial_masters(self, precision: Precision) -> PyTree:
-        """A float32 copy of each leaf that needs one, and None at the others or for all."""
+        """The master of each leaf that needs one, and None at the others or for all."""
+        types = self._master_types(precision)
         # optax.tree.map_params finds param-shaped fields by passing a tree without leaves.
-        if self.leaves and not any(map(precision.has_master, self.leaves)):
+        if self.leaves and not any(types):
             return None
-        blank = no_master()
-        return self.structure.unflatten(
-            x.astype(jnp.float32) if precision.has_master(x) else blank for x in self.leaves
-        )
+
+        def master(x: jax.Array, like: ArrayType | None) -> PyTree:
+            if like is None:
+                return no_master()
+            return full_beside(x, *like, 0) if like.dtype.kind == "i" else x.astype(like.dtype)
+
+        return self.structure.unflatten(map(master, self.leaves, types))
 
     def weights(self, masters: PyTree, precision: Precision) -> list[Format]:
         """Each parameter as it is stored, given the state's field of masters."""
-        wide = np.dtype(np.float32)
-        types = [ArrayType(x.shape, wide) if precision.has_master(x) else None for x in self.leaves]
-        masters = self.slot("master", masters, types, _OTHER_MASTERS)
+        masters = self.slot("master", masters, self._master_types(precision), _OTHER_MASTERS)
         return list(map(precision.format_of, self.leaves, masters))
+
+    def _master_types(self, precision: Precision) -> list[ArrayType | None]:
+        dtype = precision.master_dtype
+        for path, x in zip(self.paths, self.leaves, strict=True):
+            if x.dtype == jnp.float16 and dtype.kind == "i":
+                raise TypeError(
+                    f"params{keystr(path)} is float16, but master_dtype={dtype} serves only "
+                    "bfloat16, whose bits are the first half of a float32's. Cast it to bfloat16, "
+                    "or leave master_dtype at float32."
+                )
+        return [ArrayType(x.shape, dtype) if precision.has_master(x) else None for x in self.leaves]
 
     def flatten(self, name: str, tree: PyTree, fix: str) -> list[Any]:
         """What a tree holds at each leaf of the params."""
@@ -186,11 +203,11 @@ class ParamTree:
             return self._flatten_alike(name, tree, fix)
 
     def field(self, leaves: Sequence[PyTree]) -> PyTree:
-        """A field of a state, from what it holds for each parameter. That may be by row."""
-        tree = self.structure.unflatten(leaves)
-        pairs = zip(leaves, self.leaves, strict=True)
-        by_row = any(getattr(x, "ndim", param.ndim) < param.ndim for x, param in pairs)
-        return boxes.annotated_by_rank(tree) if by_row else tree
+        """A state's field, from what it holds for each parameter. That may be by row or block."""
+        tree, pairs = self.structure.unflatten(leaves), zip(leaves, self.leaves, strict=True)
+        if all(getattr(x, "shape", param.shape) == param.shape for x, param in pairs):
+            return tree
+        return boxes.annotated_where_alike(tree, self.structure.unflatten(self.leaves))
 
     def compute_dtypes(self) -> list[np.dtype]:
         return [compute_dtype(leaf.dtype) for leaf in self.leaves]

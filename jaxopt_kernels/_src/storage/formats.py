@@ -1,12 +1,13 @@
-"""The ways in which a parameter or a slot is stored. The C++ has the same ones."""
+"""The ways in which a parameter or a slot is stored. `blocks` has more, and the C++ the same."""
 
 import dataclasses
-from typing import ClassVar, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype, is_16_bit, negative_zero
 from jaxopt_kernels._src.base.pytrees import pytree
@@ -33,12 +34,13 @@ class Format:
 
     array: jax.Array  # What the params, or the slot's field of the state, hold.
 
-    needs_noise: ClassVar[bool] = False
-    kernel_code: ClassVar[int] = 0  # What tells a kernel which arrays follow the first.
+    @property
+    def needs_noise(self) -> bool:
+        return False
 
     @property
     def beside(self) -> jax.Array | None:
-        """What `state.master` holds for a parameter in this format."""
+        """The state's other array for these numbers: a parameter's master, or a slot's ranges."""
         return None
 
     def load(self) -> jax.Array:
@@ -73,7 +75,9 @@ class Plain(Format):
 class Stochastic(Format):
     """One 16-bit array, rounded so that small changes count on average."""
 
-    needs_noise = True
+    @property
+    def needs_noise(self) -> bool:
+        return True
 
     def store(self, new: jax.Array, noise: Noise, skip: Skip) -> Self:
         return super().store(noise.rounded(new, self.array.dtype), noise, skip)
@@ -88,8 +92,6 @@ class Mastered(Format):
     """A 16-bit array that is the cast of a float32 one."""
 
     master: jax.Array
-
-    kernel_code = 1
 
     @property
     def beside(self) -> jax.Array:
@@ -109,6 +111,60 @@ class Mastered(Format):
         master = unless_skipped(skip, self.load() + change, self.master)
         update = zero_if_skipped(skip, _towards(master, self.array))
         return update, dataclasses.replace(self, master=master)
+
+
+@pytree
+class Split(Format):
+    """A bfloat16 array, and an integer that goes on with the next 8 or 16 bits of a float32.
+
+    The array is the whole rounded to nearest, so the rest has a sign, and ties go away from zero,
+    or it would overflow. It is under half a spacing, so an edit of the array need not be detected.
+    """
+
+    rest: jax.Array
+
+    @property
+    def needs_noise(self) -> bool:
+        return self.rest.dtype == np.int8
+
+    @property
+    def beside(self) -> jax.Array:
+        return self.rest
+
+    @classmethod
+    def of(cls, values: jax.Array, dtype: DTypeLike, noise: Noise) -> Self:
+        bits = lax.bitcast_convert_type(values, np.uint32)
+        if dropped := 16 - jnp.iinfo(dtype).bits:
+            bits = sharded_like(bits + (noise.bits(values.ndim) >> (32 - dropped)), values)
+        bits = jnp.where(jnp.isnan(values), np.uint32(0x7FC00000), bits)
+        array = lax.bitcast_convert_type(((bits + 0x8000) >> 16).astype(np.uint16), jnp.bfloat16)
+        return cls(_moving_as(array, values), (bits >> dropped).astype(dtype))
+
+    def load(self) -> jax.Array:
+        """Beside 0 or infinity, a rest would reach into the NaNs, so there it counts for nothing."""
+        array = sharded_like(self.array, self.rest)
+        high = _bits(array).astype(np.int32)
+        rest = self.rest.astype(np.int32) << (16 - jnp.iinfo(self.rest.dtype).bits)
+        rest = jnp.where((high & 0x7FFF > 0) & (high & 0x7FFF < 0x7F80), rest, 0)
+        return _moving_as(lax.bitcast_convert_type((high << 16) + rest, np.float32), array)
+
+    def store(self, new: jax.Array, noise: Noise, skip: Skip) -> Self:
+        split = self.of(new, self.rest.dtype, noise)
+        return jax.tree.map(lambda x, old: unless_skipped(skip, x, old), split, self)
+
+    def update(self, change: jax.Array, noise: Noise, skip: Skip) -> tuple[jax.Array, Self]:
+        new = self.add(change, noise, skip)
+        update = zero_if_skipped(skip, update_towards(new.array, self.array))
+        return update, dataclasses.replace(self, rest=new.rest)
+
+
+@jax.custom_jvp
+def _moving_as(x: jax.Array, source: jax.Array) -> jax.Array:
+    """x, which was made from the bits of `source`, with the derivative of that."""
+    return x
+
+
+_moving_as.defjvp(lambda primals, dots: (_moving_as(*primals), dots[1].astype(primals[0].dtype)))
 
 
 def update_towards(new: jax.Array, param: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
-"""Rounding to 16 bits without bias.
+"""The noise of stochastic rounding, and rounding to 16 bits without bias.
 
-The noise is a hash of the seed, the step, the array and the element's index. Unlike `jax.random`,
+The noise is a hash of the seed, the step, the leaf and the element's index. Unlike `jax.random`,
 that is cheap enough to fuse into the step, and depends on no setting or version of JAX.
 native/math/rounding.h gives the same bits.
 """
@@ -34,30 +34,40 @@ def fold_in(key: ArrayLike, *numbers: ArrayLike) -> jax.Array:
     return jnp.asarray(key)
 
 
-def salt(path: Path, name: str) -> int:
-    """Sets the noise of one array, "param" or a slot, apart from that of all others.
-
-    Unlike a leaf's index, its path is unique also among the parts of an optax.partition.
-    """
-    return zlib.crc32((jax.tree_util.keystr(path, simple=True, separator="/") + name).encode())
+def salt(path: Path) -> int:
+    """Sets a leaf's noise apart. Unlike its index, its path is unique also among partitions."""
+    return zlib.crc32(jax.tree_util.keystr(path, simple=True, separator="/").encode())
 
 
 class Noise(NamedTuple):
     """The noise of one array in one step."""
 
-    key: jax.Array | None  # None in a step that rounds nothing with it.
+    key: jax.Array | None  # Without one, rounding is to nearest.
     path: Path
     shape: tuple[int, ...]  # The parameter's.
-    name: str = "param"
+    array: int = 0  # Which of the leaf's arrays: the parameter, and then each slot.
     row_axes: Axes = ()  # The mapped axes over which the leaf is split, as if along its axis 0.
     ids: jax.Array | None = None  # Given if only these rows of it are at hand.
 
+    def bits(self, rank: int) -> jax.Array:
+        """A uniform uint32 for each element of an array that has the first `rank` axes.
+
+        A leaf's arrays share one hash. Each multiplies it by another power of a generator's
+        multiplier, which leaves their high bits independent.
+        """
+        if self.key is None:
+            return jnp.uint32(2**31)
+        key = fold_in(self.key, np.uint32(salt(self.path)))
+        x = whole_index(self.shape, (self.row_axes,), rank, self.ids) ^ key
+        x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+        return (x ^ (x >> 13)) * np.uint32(pow(0x915F77F5, 1 + self.array, 2**32))
+
     def rounded(self, x: jax.Array, dtype: DTypeLike) -> jax.Array:
         """x in float32, ready for a plain cast to the 16-bit `dtype`."""
-        assert self.key is not None
-        key = fold_in(self.key, np.uint32(salt(self.path, self.name)))
-        index = whole_index(self.shape, (self.row_axes,), x.ndim, self.ids)
-        return round_stochastically(dtype, x.astype(jnp.float32), _mix(_mix(index ^ key) + key))
+        return round_stochastically(dtype, x.astype(jnp.float32), self.bits(x.ndim))
+
+
+NEAREST = Noise(None, (), ())
 
 
 def whole_index(

@@ -120,12 +120,14 @@ class CatchingUp(Stepper):
         return overlaid(params, moved), _replaced(state, around, new)
 
     def _precision_inside(self, around: State, outer: Precision | None) -> Precision:
-        """Where a chain hides the wrapper's options, they are taken for the defaults."""
+        """Where a chain hides the wrapper's options, they follow from its masters."""
         options = self.optimizer.options
         outer = outer or Precision(seed=options.precision.seed)
+        dtype = next((x.dtype for x in jax.tree.leaves(around.master)), outer.master_dtype)
         rounds_slots = options.precision.stochastic_rounding and is_16_bit(options.state_dtype)
         return Precision(
             master_weights=around.master is not None,
+            master_dtype=dtype,
             stochastic_rounding=rounds_slots
             or (around.master is None and outer.stochastic_rounding),
             seed=outer.seed,

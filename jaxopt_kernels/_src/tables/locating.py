@@ -16,6 +16,7 @@ from jaxopt_kernels._src.engine.rule import Rule
 from jaxopt_kernels._src.rows.ids import checked_ids
 from jaxopt_kernels._src.sparse_grad import ordering
 from jaxopt_kernels._src.step.trees import ParamTree
+from jaxopt_kernels._src.storage.blocks import like_params
 from jaxopt_kernels._src.storage.masters import holds_masters
 from jaxopt_kernels._src.tables.state import CatchUpState
 
@@ -35,7 +36,7 @@ def own_state(rule: Rule, mask: NamedMask, state: State) -> tuple[CatchUpState, 
         return found
 
     def has_marked_leaves(own: CatchUpState) -> bool:
-        return any(mask.resolve(getattr(own.inner_state, next(iter(rule.slots())))))
+        return any(mask.resolve(like_params(getattr(own.inner_state, next(iter(rule.slots()))))))
 
     found = search(state, None)
     if not found:

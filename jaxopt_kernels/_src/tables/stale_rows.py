@@ -10,6 +10,7 @@ from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import Params, Path
+from jaxopt_kernels._src.storage.blocks import like_params
 from jaxopt_kernels._src.tables.idling import missed, passages_at
 from jaxopt_kernels._src.tables.state import CatchUpState
 
@@ -30,7 +31,8 @@ class StaleRows(NamedTuple):
 def stale_rows(state: CatchUpState, params: Params) -> Iterator[StaleRows]:
     """From the state alone, since `master_params` is not given the optimizer."""
     inner, tables = state.inner_state, dict(jax.tree.leaves_with_path(params))
-    moments = dict(jax.tree.leaves_with_path(getattr(inner, "trace", getattr(inner, "mu", None))))
+    field = getattr(inner, "trace", getattr(inner, "mu", None))
+    moments = dict(jax.tree.leaves_with_path(like_params(field)))
     if not moments or state.history is None:
         return
     # A passage opens with how far a row moves by its weights, and by its velocity or first moment.

@@ -271,7 +271,7 @@ def never(tree: PyTree) -> jax.Array:
         )
         return element.real.astype(jnp.float32).reshape(())
 
-    arrays = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(x), jnp.inexact)]
+    arrays = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(x), jnp.number)]
     firsts = [first(jnp.asarray(x)) for x in arrays if jnp.size(x)]
     return ordering.never(functools.reduce(operator.add, firsts, jnp.float32(0)))
 

@@ -12,8 +12,10 @@ from jaxopt_kernels._src.base.dtypes import compute_dtype
 from jaxopt_kernels._src.base.sharding import sharded_like, with_result_like
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
 from jaxopt_kernels._src.rows.row_sparse import by_path
-from jaxopt_kernels._src.step.trees import ArrayType
+from jaxopt_kernels._src.step.trees import CONVERT_IT, ArrayType
+from jaxopt_kernels._src.storage.formats import Split
 from jaxopt_kernels._src.storage.masters import holds_masters
+from jaxopt_kernels._src.storage.rounding import NEAREST
 from jaxopt_kernels._src.tables.catch_up import catch_up
 from jaxopt_kernels._src.tables.state import CatchUpState
 from jaxopt_kernels._src.trainer.plan import Plan
@@ -22,7 +24,7 @@ from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecisionState
 
 _OTHER_STATE = (
     "opt_state must be the state of this tx for these params. Restore a checkpoint with "
-    "tx.init(params) as the target."
+    f"tx.init(params) as the target. {CONVERT_IT}"
 )
 
 
@@ -104,8 +106,13 @@ def carried_over(fresh: State, state: State, *, old: Params, new: Params, given:
     before, after, wide = map(by_path, (old, new, given))
 
     def edited(path: Path, copy: jax.Array) -> jax.Array:
-        value = _placed_like(wide[path].astype(copy.dtype), copy)
+        is_rest = copy.dtype.kind == "i"
+        value = _placed_like(wide[path].astype(compute_dtype() if is_rest else copy.dtype), copy)
         is_unchanged = sharded_like(_extended(before[path], after[path]), copy) == value
+        if is_rest:  # At a tie the cast may have rounded down, and the rest cannot quite reach.
+            split = Split.of(value, copy.dtype, NEAREST)
+            is_alike = split.array == sharded_like(after[path], copy)
+            value = jnp.where(is_alike, split.rest, jnp.iinfo(copy.dtype).max)
         return jnp.where(is_unchanged, copy, value)
 
     def with_edits(own: State) -> State:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._src.base.dtypes import is_16_bit
 from jaxopt_kernels._src.base.sharding import split_like_params
@@ -33,6 +33,7 @@ def mixed_precision(
     tx: optax.GradientTransformation,
     *,
     master_weights: bool = True,
+    master_dtype: DTypeLike | None = None,
     stochastic_rounding: bool = True,
     seed: ArrayLike = 0,
 ) -> optax.GradientTransformationExtraArgs:
@@ -46,6 +47,7 @@ def mixed_precision(
     Args:
         tx: Any optax transformation.
         master_weights: Step 16-bit parameters through a float32 copy, which `master_params` reads.
+        master_dtype: int16 or int8, to keep only what bfloat16 lacks of that copy. See `adamw`.
         stochastic_rounding: Without masters, round each step so that small ones count on average.
         seed: Chooses the noise of stochastic rounding.
 
@@ -58,8 +60,7 @@ def mixed_precision(
     >>> float(params), float(jk.master_params(state, params))
     (1.0, 0.9990234375)
     """
-    precision = Precision.checked(master_weights, stochastic_rounding, seed)
-    return MixedPrecision(tx, precision).transformation()
+    return MixedPrecision(tx, Precision.among(locals())).transformation()
 
 
 @dataclasses.dataclass(eq=False, repr=False)

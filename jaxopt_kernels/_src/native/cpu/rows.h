@@ -17,6 +17,7 @@ __attribute__((always_inline)) inline void PrefetchLeafRow(const Leaf<T>& leaf, 
   if (leaf.param.second) fetch(leaf.param.second, leaf.row_size * leaf.param.second_bytes);
   for (int k = 0; k < leaf.element_slots; ++k) {
     fetch(leaf.slots[k].first, leaf.row_size * leaf.slots[k].first_bytes);
+    if (leaf.line) fetch(leaf.slots[k].second, leaf.row_blocks * sizeof(uint16_t));
   }
   if (leaf.Has(kByRow)) fetch(leaf.slots[0].first, leaf.slots[0].first_bytes);
 }

@@ -1,7 +1,5 @@
 #include "storage.h"
 
-#include <numeric>
-
 namespace jk {
 namespace {
 
@@ -10,6 +8,16 @@ template <typename Format>
 constexpr bool kIsMaster = false;
 template <typename Stored>
 constexpr bool kIsMaster<Master<Stored>> = true;
+
+template <typename T, Role kRole, typename Use>
+void WithFormat(const Storage& storage, const Use& use) {
+  if constexpr (kRole == kParam && std::is_same_v<T, float>) {
+    if (storage.kind == Storage::kSplit) {
+      return storage.second_bytes == 1 ? use(Split<int8_t>()) : use(Split<int16_t>());
+    }
+  }
+  storage.WithFormat<T, kRole>(use);
+}
 
 }  // namespace
 
@@ -21,18 +29,15 @@ TileWalk<T>::TileWalk(int32_t max_isa, const Leaves<T>& step, size_t index, Pass
       pass_(pass),
       is_plain_(leaf_.param.template IsJust<T>() &&
                 (leaf_.has_exact_slots || !leaf_.element_slots) && !leaf_.change &&
-                !RoundsGradient()) {
+                !RoundsGradient()),
+      noise_key_(step.noise_key ? FoldIn(*step.noise_key, leaf_.salt) : 0),
+      blocks_(max_isa, leaf_.slots, leaf_.element_slots, leaf_.line) {
   const bool scales = leaf_.Has(kIsClipped) && pass.reads_grad && !RoundsGradient();
   tile_.clip_shrink = scales ? step.clip_shrink : 1;
   tile_.clip_factor = scales ? step.clip_factor : 1;
   tile_.lr = step.lr * step.LrScale(index) * ratio;
   tile_.weight_decay = leaf_.Has(kDecays) ? step.weight_decay : 0;
   tile_.p = tile_.decayed = tile_.start = kNothing.values;
-  if (step.noise_key) {
-    noise_keys_[0] = FoldIn(*step.noise_key, leaf_.param.salt);
-    for (int k = 0; k < kMaxSlots; ++k)
-      noise_keys_[1 + k] = FoldIn(*step.noise_key, leaf_.slots[k].salt);
-  }
   std::fill_n(tile_.ahead, std::size(tile_.ahead), Ahead{reinterpret_cast<uintptr_t>(this), 0});
 }
 
@@ -73,9 +78,8 @@ SixByteTile<T> TileWalk<T>::SixBytes() {
   static_cast<TileNumbers<T>&>(tile) = tile_, tile.size = size_;
   tile.p = at(leaf_.param.first), tile.g = at(leaf_.grad.data), tile.decays = leaf_.Has(kDecays);
   for (int k = 0; k < leaf_.element_slots; ++k) tile.slots[k] = at(leaf_.slots[k].first);
-  std::copy_n(noise_keys_, 1 + kMaxSlots, tile.keys);
-  if (!pass_.measures) RunVectorised(max_isa_, [&] { FindIndices(); });
-  tile.indices = indices_;
+  if (!pass_.measures) RunVectorised(max_isa_, [&] { FindHashes(); });
+  tile.hashes = hashes_;
   return tile;
 }
 
@@ -93,7 +97,10 @@ void TileWalk<T>::Convert(const T* grad) {
     tile_.g = grad_;
   }
   for (int k = 0; k < leaf_.element_slots; ++k) {
-    tile_.slots[k] = Load<kSlot>(leaf_.slots[k], slots_[k]);
+    tile_.slots[k] = leaf_.line ? slots_[k] : Load<kSlot>(leaf_.slots[k], slots_[k]);
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (leaf_.line) blocks_.Decode(at_, size_, slots_);
   }
   tile_.moved = leaf_.change ? static_cast<T*>(leaf_.change) + at_ : change_;
   const bool has_master = leaf_.param.kind == Storage::kMaster;
@@ -108,24 +115,26 @@ void TileWalk<T>::ConvertBack() {
   const Storage& param = leaf_.param;
   const bool stores_slots = !pass_.measures && !leaf_.has_exact_slots;
   const bool stores_param = pass_.moves && !leaf_.change && !param.IsJust<T>();
-  if ((stores_slots && leaf_.slots[0].kind == Storage::kStochastic) ||
-      (stores_param && param.kind == Storage::kStochastic)) {
-    FindIndices();
+  if ((stores_slots && leaf_.slots[0].NeedsNoise()) || (stores_param && param.NeedsNoise())) {
+    FindHashes();
   }
-  for (int k = 0; stores_slots && k < leaf_.element_slots; ++k) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (stores_slots && leaf_.line) blocks_.Encode(hashes_, slots_);
+  }
+  for (int k = 0; stores_slots && !leaf_.line && k < leaf_.element_slots; ++k) {
     leaf_.slots[k].template WithFormat<T, kSlot>([&](auto format) {
-      Store(Arrays(format, leaf_.slots[k], at_), noise_keys_[1 + k],
+      Store(Arrays(format, leaf_.slots[k], at_), leaf_.slots[k].noise_factor,
             [x = slots_[k]](int64_t i) { return x[i]; });
     });
   }
   if (!stores_param) return;
-  param.WithFormat<T, kParam>([&, p = tile_.p, moved = tile_.moved](auto format) {
+  WithFormat<T, kParam>(param, [&, p = tile_.p, moved = tile_.moved](auto format) {
     using Format = decltype(format);
     const Arrays arrays(format, param, at_);
     if constexpr (kIsMaster<Format>) {
       ForEach(size_, [=](int64_t i) { arrays.template Set<1>(i, Format::Store(moved[i])); });
     } else {
-      Store(arrays, noise_keys_[0], [=](int64_t i) { return Format::Moved(p[i], moved[i]); });
+      Store(arrays, param.noise_factor, [=](int64_t i) { return Format::Moved(p[i], moved[i]); });
     }
   });
 }
@@ -136,7 +145,7 @@ template <Role kRole>
 T* TileWalk<T>::Load(const Storage& storage, T* buffer) {
   if (storage.IsJust<T>()) return static_cast<T*>(storage.first) + at_;
   T* values = buffer;
-  storage.WithFormat<T, kRole>([&, size = size_](auto format) {
+  WithFormat<T, kRole>(storage, [&, size = size_](auto format) {
     const Arrays arrays(format, storage, at_);
     if constexpr (kIsMaster<decltype(format)>) {
       uint32_t edits = 0;
@@ -154,19 +163,20 @@ T* TileWalk<T>::Load(const Storage& storage, T* buffer) {
 // Sets each of the tile's elements to value(i). A format that has no use for noise makes none.
 template <typename T>
 template <typename Format, typename Value>
-void TileWalk<T>::Store(const Arrays<Format> arrays, uint32_t key, const Value value) const {
-  ForEach(size_, [=, index = indices_](int64_t i) {
-    arrays.Set(i, Format::Store(value(i), Noise(key, index[i])));
+void TileWalk<T>::Store(const Arrays<Format> arrays, uint32_t noise_factor, const Value value) const {
+  ForEach(size_, [=, hashes = hashes_](int64_t i) {
+    arrays.Set(i, Format::Store(value(i), hashes[i] * noise_factor));
   });
 }
 
 template <typename T>
-void TileWalk<T>::FindIndices() {
+void TileWalk<T>::FindHashes() {
   const Runs runs = leaf_.runs;
   for (int64_t done = 0, count; done < size_; done += count) {
     count = size_ - done;
     if (runs.starts) count = std::min(count, runs.size - (at_ + done) % runs.size);
-    std::iota(indices_ + done, indices_ + done + count, runs.IndexInWhole(at_ + done));
+    uint32_t *hashes = hashes_ + done, index = runs.IndexInWhole(at_ + done), key = noise_key_;
+    for (int64_t i = 0; i < count; ++i) hashes[i] = Hash(key, index++);
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "tile.h"
+#include "blocks.h"
 
 namespace jk {
 
@@ -58,13 +58,14 @@ class TileWalk {
   // Calls work(tile) for each tile of the chunk. Returns whether it found an edit to a parameter.
   template <typename Work>
   bool Over(const Chunk& chunk, const Work& work) {
+    const int64_t begin = blocks_.StartOfBlock(chunk.begin);
+    const int64_t end = blocks_.StartOfBlock(chunk.begin + chunk.size);
     if (leaf_.ids) {
-      id_ = std::lower_bound(leaf_.ids, leaf_.ids + leaf_.id_count, chunk.begin / leaf_.row_size);
+      id_ = std::lower_bound(leaf_.ids, leaf_.ids + leaf_.id_count, begin / leaf_.row_size);
     }
-    const int64_t end = chunk.begin + chunk.size;
     const bool six_bytes = IsSixBytes();
-    for (at_ = chunk.begin; at_ < end; at_ += kTileSize) {
-      size_ = std::min(kTileSize, end - at_);
+    for (at_ = begin; at_ < end; at_ += size_) {
+      size_ = TileUpTo(end);
       if (six_bytes) {
         work(SixBytes());
       } else {
@@ -79,8 +80,8 @@ class TileWalk {
   // The same for one row, whose gradient is given if the pass reads one.
   template <typename Work>
   bool OverRow(int64_t id, const T* grad, const Work& work) {
-    for (int64_t done = 0; done < leaf_.row_size; done += kTileSize) {
-      at_ = id * leaf_.row_size + done, size_ = std::min(kTileSize, leaf_.row_size - done);
+    for (int64_t done = 0; done < leaf_.row_size; done += size_) {
+      at_ = id * leaf_.row_size + done, size_ = TileUpTo((id + 1) * leaf_.row_size);
       const T* part = pass_.reads_grad ? grad + done : kNothing.values;
       is_plain_ ? PointAt(part) : Read(part);
       work(std::as_const(tile_));
@@ -101,12 +102,16 @@ class TileWalk {
     leaf_.slots[k].template WithFormat<T, kSlot>([&](auto format) {
       const uint32_t index = leaf_.runs.IndexInWhole(id * leaf_.row_size);
       Arrays(format, leaf_.slots[k], id)
-          .Set(0, format.Store(value, Noise(noise_keys_[1 + k], index)));
+          .Set(0, format.Store(value, Hash(noise_key_, index) * NoiseFactor(1 + k)));
     });
   }
 
  private:
   static constexpr NegativeZeros<T> kNothing{};
+
+  int64_t TileUpTo(int64_t end) const {
+    return (end - at_ <= kTileSize ? end : blocks_.StartOfBlock(at_ + kTileSize)) - at_;
+  }
 
   // Where nothing is converted, a tile is the arrays themselves.
   void PointAt(const T* grad) {
@@ -134,8 +139,8 @@ class TileWalk {
   template <Role kRole>
   T* Load(const Storage& storage, T* buffer);
   template <typename Format, typename Value>
-  void Store(Arrays<Format> arrays, uint32_t key, Value value) const;
-  void FindIndices();
+  void Store(Arrays<Format> arrays, uint32_t noise_factor, Value value) const;
+  void FindHashes();
   const T* Spread();
   void AskAhead();
 
@@ -145,13 +150,14 @@ class TileWalk {
   const Pass pass_;
   const bool is_plain_;
   Tile<T> tile_{};
-  uint32_t noise_keys_[1 + kMaxSlots] = {};  // The parameter's, then each slot's.
+  const uint32_t noise_key_;
+  TileBlocks blocks_;
   int64_t at_ = 0, size_ = 0;
   const int32_t* id_ = nullptr;
   bool edited_ = false;
   alignas(64) T weights_[kTileSize], grad_[kTileSize], change_[kTileSize];
   alignas(64) T slots_[kMaxSlots][kTileSize];
-  alignas(64) uint32_t indices_[kTileSize];  // In the whole leaf. Set only where noise is used.
+  alignas(64) uint32_t hashes_[kTileSize];  // Set only where noise is used.
 };
 
 }  // namespace jk

@@ -56,7 +56,7 @@ struct Tile : TileNumbers<T> {
 };
 
 // All arrays are bfloat16, and rounded stochastically. That step is bound by arithmetic and not by
-// memory, so it converts in the rule's own loop, where the noise is made while the divider works.
+// memory, so it converts in the rule's own loop, while the divider works.
 template <typename T>
 struct SixByteTile : TileNumbers<T> {
   using Format = Stochastic<BFloat16>;
@@ -64,8 +64,7 @@ struct SixByteTile : TileNumbers<T> {
   static constexpr bool kStoresWhileMeasuring = false;
   BFloat16 *p, *slots[kMaxSlots];
   const BFloat16* g;
-  const uint32_t* indices;
-  uint32_t keys[1 + kMaxSlots];
+  const uint32_t* hashes;
   T decays;  // A bool would keep the loop from vectorising.
 
   Element<T> At(int64_t i) const {
@@ -79,7 +78,7 @@ struct SixByteTile : TileNumbers<T> {
   void Move(int64_t i, T change) const { p[i] = Rounded(0, i, Format::Moved(Param(i), change)); }
 
   BFloat16 Rounded(int k, int64_t i, T value) const {
-    return Format::Store(value, Noise(keys[k], indices[i])).first;
+    return Format::Store(value, hashes[i] * NoiseFactor(k)).first;
   }
 
   __attribute__((always_inline)) void Prefetch(int slot_count, int64_t i) const {

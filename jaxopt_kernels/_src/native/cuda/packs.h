@@ -69,12 +69,14 @@ class StoredPack {
   // Stores value(the format, e) as element e, with the noise of the leaf's elements from `element`
   // on. A format that has no use for noise makes none.
   template <typename Value>
-  static JK_DEVICE void Store(const Storage& storage, int64_t at, uint32_t call_key,
+  static JK_DEVICE void Store(const Storage& storage, int64_t at, uint32_t key,
                               const Runs& runs, int64_t element, const Value& value) {
     WithFormat(storage, [&](auto format) {
-      const uint32_t key = FoldIn(call_key, storage.salt), index = runs.IndexInWhole(element);
+      const uint32_t index = runs.IndexInWhole(element);
       decltype(format) x[V];
-      ForEachIndex<V>([&](int e) { x[e] = format.Store(value(format, e), Noise(key, index + e)); });
+      ForEachIndex<V>([&](int e) {
+        x[e] = format.Store(value(format, e), Hash(key, index + e) * storage.noise_factor);
+      });
       auto store = [&](void* array, const auto& part) {
         Pack<decltype(part(0)), V> pack;
         ForEachIndex<V>([&](int e) { pack[e] = part(e); });

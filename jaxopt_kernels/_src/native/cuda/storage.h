@@ -53,7 +53,7 @@ class BlockLeaf {
       : leaf_(plan.leaves[index]),
         grad_(plan.covers[index].values),
         numbers_(LookUpAll(plan.stand_ins, plan.numbers)),
-        noise_key_(plan.noise_key ? *plan.noise_key : 0) {
+        noise_key_(plan.noise_key ? FoldIn(*plan.noise_key, leaf_.salt) : 0) {
     const T lr_scale = plan.lr_scales ? plan.lr_scales[index] : 1;
     numbers_.lr = numbers_.lr * lr_scale * ratio;
     moves_ = leaf_.change || (plan.apply && lr_scale != 0);

@@ -2,6 +2,7 @@
 //
 // Operands: numbers, [noise key], [each leaf's lr_scale], [its two sums]; then for each leaf
 //   its parameter, [master], slots, gradient, [run starts], [its slices' scales].
+// A slot is one array of floats, or codes and then ranges.
 // A gradient is dense; or ascending ids and their rows; or, in a call that goes by row, terms.
 // Results: each leaf's ratio, or its two sums in phase kMeasure; [each leaf's sum of squared
 // changes]; then for each leaf
@@ -10,6 +11,7 @@
 
 #include <vector>
 
+#include "../math/codes.h"
 #include "../math/element.h"
 #include "storage.h"
 #include "terms.h"
@@ -40,7 +42,7 @@ struct LeafArrays {
   Storage param, slots[kMaxSlots];
   Runs runs;
   void* change = nullptr;
-  uint32_t flags = 0;
+  uint32_t flags = 0, salt = 0;  // With the call's key, the salt gives the leaf's.
   // Whether a step can go on from slots that it has stored. Otherwise it stores them last.
   bool has_exact_slots = true;
 
@@ -50,6 +52,8 @@ struct LeafArrays {
 template <typename T>
 struct Leaf : LeafArrays {
   int64_t rows, row_size, id_count = 0;
+  // If its slots are in 8-bit blocks: the elements along which those run, and the blocks in a row.
+  int64_t line = 0, row_blocks = 0;
   int element_slots;
   Floats grad;
   Terms terms;
@@ -57,27 +61,31 @@ struct Leaf : LeafArrays {
   const T* slice_scales = nullptr;
   T* ratio = nullptr;
 
-  // Takes its parameter and its state. If there are salts, each of those has one.
-  Leaf(Arguments& call, int64_t given_flags, int slot_count, bool apply, const int64_t* salts)
+  // Takes its parameter and its state. Without a salt, nothing is rounded stochastically.
+  Leaf(Arguments& call, int64_t given_flags, int slot_count, bool apply, const int64_t* given_salt)
       : rows(call.NextRows()), row_size(call.NextRowSize()) {
-    flags = given_flags, element_slots = Has(kByRow) ? 0 : slot_count;
+    flags = given_flags, salt = given_salt ? *given_salt : 0;
+    element_slots = Has(kByRow) ? 0 : slot_count;
     const Floats given = call.AnyFloats(size());
     const bool narrow = given.Is16Bit() && std::is_same_v<T, float>;
     call.Require(narrow || (given.dtype == kDtype<T> && !Has(kHasMaster)),
                  "a parameter has the wrong dtype");
     if (apply) call.Overwrite(given);
-    param = Storage(given, salts);
-    if (Has(kHasMaster)) {
-      const Floats master = call.Input(kDtype<T>, size());
-      if (apply) call.Overwrite(master);
-      param = Storage(given, master);
-    }
+    param = Storage(given, given_salt ? NoiseFactor(0) : 0);
+    if (Has(kHasMaster)) TakeMaster(call, apply);
+    const bool in_blocks = ffi::ByteWidth(call.NextDtype()) == 1 && element_slots &&
+                           std::is_same_v<T, float> && call.IsOnHost();
     for (int k = 0; k < slot_count; ++k) {
+      if (in_blocks) {
+        TakeBlocks(call, k, k + 1 == slot_count);
+        continue;
+      }
       const Floats slot = call.AnyFloats(Has(kByRow) ? rows : size());
       call.Overwrite(slot);
-      slots[k] = Storage(slot, salts ? salts + 1 + k : nullptr);
+      slots[k] = Storage(slot, given_salt ? NoiseFactor(1 + k) : 0);
       call.Require(slot.dtype == slots[0].dtype, "a leaf's slots must have one dtype");
     }
+    call.Require(given_salt || !(param.NeedsNoise() || in_blocks), "8 bits need noise");
     has_exact_slots = slots[0].IsJust<T>();
   }
 
@@ -109,6 +117,33 @@ struct Leaf : LeafArrays {
   }
 
   int64_t size() const { return rows * row_size; }
+
+ private:
+  void TakeMaster(Arguments& call, bool apply) {
+    const ffi::DataType dtype = call.NextDtype();
+    const bool is_rest = (dtype == ffi::S8 || dtype == ffi::S16) && param.dtype == ffi::BF16;
+    const Floats master = call.Input(is_rest && call.IsOnHost() ? dtype : kDtype<T>, size());
+    if (apply) call.Overwrite(master);
+    param.AddMaster(master);
+  }
+
+  // The dtypes of the codes say which format each has. See storage/blocks.py.
+  void TakeBlocks(Arguments& call, int k, bool is_last) {
+    const bool has_squares = call.NextDtype() == ffi::U8;
+    const Floats codes = call.Input(has_squares ? ffi::U8 : ffi::S8, size());
+    const int64_t in_line = call.NextLastAxis();
+    const Floats ranges = call.Input(ffi::U16, call.NextSize());
+    call.Overwrite(codes), call.Overwrite(ranges);
+    slots[k] = Storage(codes, NoiseFactor(1 + k)), slots[k].second = ranges.data;
+    slots[k].kind = has_squares                                 ? Storage::kSquares
+                    : !is_last && call.NextDtype() == ffi::U8 ? Storage::kDirections
+                                                                : Storage::kSigned;
+    const int64_t own = ranges.size ? size() / (ranges.size / in_line) : row_size;
+    const bool fits = own >= kShortestLine && row_size % own == 0 && (!k || own == line) &&
+                      size() / own * ((own + kBlockSize - 1) / kBlockSize) == ranges.size;
+    call.Require(fits || !(size() || ranges.size), "the ranges do not fit a leaf");
+    line = own, row_blocks = rows ? ranges.size / rows : 0;
+  }
 };
 
 template <typename T>
@@ -128,15 +163,14 @@ struct Leaves : StepNumbers<T> {
   Leaves(Arguments& call, int slot_count, bool apply) : slot_count(slot_count), apply(apply) {
     this->skip = call.Number("skip");
     const size_t count = call.Options("flags").size(), salts = call.Options("salts").size();
-    call.Require(!salts || salts == count * (1 + slot_count), "each array needs one salt");
+    call.Require(!salts || salts == count, "each leaf needs one salt");
     if (salts) noise_key = call.Input<uint32_t>(1);
     leaves.reserve(count);
   }
 
   Leaf<T>& TakeLeaf(Arguments& call, int64_t flags) {
-    const int64_t* salts =
-        noise_key ? call.Options("salts").begin() + leaves.size() * (1 + slot_count) : nullptr;
-    return leaves.emplace_back(call, flags, slot_count, apply, salts);
+    const int64_t* salt = noise_key ? call.Options("salts").begin() + leaves.size() : nullptr;
+    return leaves.emplace_back(call, flags, slot_count, apply, salt);
   }
 
   // These two read an operand, which only a CPU's kernel can do here.

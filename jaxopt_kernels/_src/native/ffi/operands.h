@@ -17,10 +17,11 @@ class Operands {
 
   bool HasNext() const { return next_arg_ < args_.size() && error_.success(); }
 
-  // The next operand's size and dtype, the length of its axis 0, and the size of one slice of it.
+  // The next operand's size and dtype, the lengths of its first and last axes, and the size of a row.
   int64_t NextSize() const { return Next() ? Next()->element_count() : 0; }
   ffi::DataType NextDtype() const { return Next() ? Next()->element_type() : ffi::F32; }
   int64_t NextRows() const { return NextRank() ? Next()->dimensions()[0] : 1; }
+  int64_t NextLastAxis() const { return NextRank() ? Next()->dimensions().back() : 1; }
   int64_t NextRowSize() const {
     int64_t size = 1;
     for (size_t i = 1; i < NextRank(); ++i) size *= Next()->dimensions()[i];

@@ -9,27 +9,36 @@ namespace jk {
 // A parameter's dtype follows the arithmetic's, and only it may have a master. A gradient is plain.
 enum Role { kParam, kSlot, kGradient };
 
-struct Storage {
-  enum Kind : uint8_t { kPlain, kStochastic, kMaster };
+// No line of 8-bit blocks is shorter. See storage/blocks.py.
+inline constexpr int64_t kShortestLine = 8;
 
-  void *first = nullptr, *second = nullptr;
-  uint32_t salt = 0;               // With the call's key, it gives this one's noise.
+struct Storage {
+  // From kSplit on, only a CPU has them, and WithFormat does not list them.
+  enum Kind : uint8_t { kPlain, kStochastic, kMaster, kSplit, kSquares, kSigned, kDirections };
+
+  void *first = nullptr, *second = nullptr;  // A master, or each block's range.
+  uint32_t noise_factor = 0;
   ffi::DataType dtype = ffi::F32;  // Of the first array.
   Kind kind = kPlain;
   uint8_t first_bytes = 0, second_bytes = 0;  // For each element.
 
   Storage() = default;
 
-  // Given a salt, 16 bits are rounded stochastically.
-  explicit Storage(const Floats& array, const int64_t* given_salt = nullptr)
+  // Given a factor for the noise, 16 bits are rounded stochastically.
+  explicit Storage(const Floats& array, uint32_t noise_factor = 0)
       : first(array.data),
-        salt(given_salt ? *given_salt : 0),
+        noise_factor(noise_factor),
         dtype(array.dtype),
-        kind(given_salt && array.Is16Bit() ? kStochastic : kPlain),
-        first_bytes(array.ElementBytes()) {}
+        kind(noise_factor && array.Is16Bit() ? kStochastic : kPlain),
+        first_bytes(ffi::ByteWidth(array.dtype)) {}
 
-  Storage(const Floats& param, const Floats& master) : Storage(param) {
-    second = master.data, second_bytes = master.ElementBytes(), kind = kMaster;
+  void AddMaster(const Floats& master) {
+    second = master.data, second_bytes = ffi::ByteWidth(master.dtype);
+    kind = master.dtype == ffi::F32 ? kMaster : kSplit;
+  }
+
+  JK_PORTABLE bool NeedsNoise() const {
+    return kind == kStochastic || kind >= kSquares || (kind == kSplit && second_bytes == 1);
   }
 
   // Whether this is one array of T, so that what is loaded is what was stored.

@@ -2,7 +2,8 @@
 //
 // A format is what one element has in its one or two arrays, `first` and `second`. Load gives the
 // value, and Store keeps a new one. Moved is the value to store for a parameter that changes.
-// ffi/storage.h lists the formats, and cpu/storage.cc and cuda/storage.h apply them.
+// ffi/storage.h lists the formats, and cpu/storage.cc and cuda/storage.h apply them. Those that
+// need a whole block of elements are in codes.h.
 #pragma once
 
 #include "rounding.h"
@@ -58,6 +59,27 @@ struct Master {
   }
   static JK_PORTABLE Master Store(float value, uint32_t /*noise*/ = 0) {
     return {Narrow<Stored>(value), value};
+  }
+  static JK_PORTABLE float Moved(float p, float change) { return p + change; }
+};
+
+// A bfloat16 parameter beside the next 8 or 16 bits of a float32.
+template <typename Rest>
+struct Split {
+  static constexpr int kArrays = 2, kDropped = 16 - 8 * sizeof(Rest);
+  BFloat16 first;
+  Rest second;
+
+  JK_PORTABLE float Load() const {
+    const uint32_t high = uint32_t(first) << 16, rest = uint32_t(int32_t{second}) << kDropped;
+    const bool is_ordinary = (high & ~kSignBit) - 1 < kInfinityBits - 1;
+    return BitCast<float>(high + (is_ordinary ? rest : 0));
+  }
+  static JK_PORTABLE Split Store(float value, uint32_t noise) {
+    uint32_t bits = BitCast<uint32_t>(value);
+    if constexpr (kDropped > 0) bits += noise >> (32 - kDropped);
+    bits = value != value ? 0x7FC00000 : bits;
+    return {BFloat16((bits + 0x8000) >> 16), Rest(bits >> kDropped)};
   }
   static JK_PORTABLE float Moved(float p, float change) { return p + change; }
 };

@@ -1,4 +1,4 @@
-// Stochastic rounding to 16 bits, with the bits that storage/rounding.py gives.
+// Noise, and stochastic rounding to 16 bits, with the bits that storage/rounding.py gives.
 #pragma once
 
 #include <cmath>
@@ -9,20 +9,25 @@ namespace jk {
 
 JK_PORTABLE uint32_t Fold(uint32_t x) { return x ^ x >> 16; }
 
-JK_PORTABLE uint32_t Scramble(uint32_t x) {
-  x *= 0x85EBCA6B;
-  return (x ^ x >> 13) * 0xC2B2AE35;
+// The first half of MurmurHash3's finalizer.
+JK_PORTABLE uint32_t Stir(uint32_t x) {
+  x = Fold(x) * 0x85EBCA6B;
+  return x ^ x >> 13;
 }
 
-JK_PORTABLE uint32_t Mix(uint32_t x) { return Fold(Scramble(Fold(x))); }
+JK_PORTABLE uint32_t Mix(uint32_t x) { return Fold(Stir(x) * 0xC2B2AE35); }
 JK_PORTABLE uint32_t FoldIn(uint32_t key, uint32_t number) {
   return Mix(Mix(key + 0x9E3779B9) ^ number);
 }
 
-// Its high 16 bits are those of Mix(Mix(index ^ key) + key), which the last fold does not change.
-// The first fold is taken apart, so that a leaf's arrays share the index's.
-JK_PORTABLE uint32_t Noise(uint32_t key, uint32_t index) {
-  return Scramble(Fold(Fold(Scramble(Fold(index) ^ Fold(key))) + key));
+// An element has one hash. Times an array's factor, it is the noise for that array.
+JK_PORTABLE uint32_t Hash(uint32_t key, uint32_t index) { return Stir(index ^ key); }
+
+// The parameter is array 0, and the slots follow.
+JK_PORTABLE constexpr uint32_t NoiseFactor(int array) {
+  uint32_t factor = 1;
+  for (int k = 0; k <= array; ++k) factor *= 0x915F77F5;
+  return factor;
 }
 
 // The 16 bits of one of x's two neighbours, chosen so that the mean is x.
