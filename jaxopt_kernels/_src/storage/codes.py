@@ -72,7 +72,8 @@ def encode_directions(x: jax.Array, noise: jax.Array, squares: jax.Array) -> Enc
     `squares` must be as they are stored. The range is the largest quotient, rounded up to bfloat16.
     """
     directions = x * _inverse_root(squares)
-    top = _sizes(directions).max(-1, keepdims=True)
+    # Beside squares that are NaN, a direction means nothing.
+    top = jnp.where(jnp.isnan(squares), _HUGE, _sizes(directions)).max(-1, keepdims=True)
     ranges = (top + 0xFFFF) >> 16
     fine = (directions * _gain(ranges, _FRACTION)).astype(np.int32)
     return _unless_spoiled(top, _steps(fine, _FRACTION, noise), ranges)
@@ -117,7 +118,7 @@ def _grid(ranges: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _inverse_root(squares: jax.Array) -> jax.Array:
     """Within 9%, which is enough for a scale that decoding takes out again."""
-    return _floats(0x5F400000 - (_sizes(squares) >> 1))
+    return _floats(0x5F400000 - (_bits(squares) >> 1))
 
 
 def _gain(ranges: jax.Array, octaves: int) -> jax.Array:

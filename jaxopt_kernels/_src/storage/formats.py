@@ -145,7 +145,7 @@ class Split(Format):
         array = sharded_like(self.array, self.rest)
         high = _bits(array).astype(np.int32)
         rest = self.rest.astype(np.int32) << (16 - jnp.iinfo(self.rest.dtype).bits)
-        rest = jnp.where((high & 0x7FFF > 0) & (high & 0x7FFF < 0x7F80), rest, 0)
+        rest = jnp.where((high & 0x7F80 > 0) & (high & 0x7FFF != 0x7F80), rest, 0)
         return _moving_as(lax.bitcast_convert_type((high << 16) + rest, np.float32), array)
 
     def store(self, new: jax.Array, noise: Noise, skip: Skip) -> Self:

@@ -19,6 +19,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxopt_kernels._src.base.sharding import sharded_like
 from jaxopt_kernels._src.base.types import Axes, Path, Split
 
+_GOLDEN = np.uint32(0x9E3779B9)
+
 
 def _mix(x: jax.Array) -> jax.Array:
     """MurmurHash3's finalizer: each bit of the input flips about half of the output's."""
@@ -30,7 +32,7 @@ def _mix(x: jax.Array) -> jax.Array:
 def fold_in(key: ArrayLike, *numbers: ArrayLike) -> jax.Array:
     """A new uint32 key for each sequence of integers."""
     for number in numbers:
-        key = _mix(_mix(jnp.uint32(key) + np.uint32(0x9E3779B9)) ^ jnp.uint32(number))
+        key = _mix(_mix(jnp.uint32(key) + _GOLDEN) ^ jnp.uint32(number))
     return jnp.asarray(key)
 
 
@@ -52,15 +54,15 @@ class Noise(NamedTuple):
     def bits(self, rank: int) -> jax.Array:
         """A uniform uint32 for each element of an array that has the first `rank` axes.
 
-        A leaf's arrays share one hash. Each multiplies it by another power of a generator's
-        multiplier, which leaves their high bits independent.
+        The key alone makes it uniform and new in each step, so a cheap hash can set the elements
+        apart. Each of a leaf's arrays multiplies that by another power of a generator's multiplier,
+        which leaves their high bits independent.
         """
         if self.key is None:
             return jnp.uint32(2**31)
         key = fold_in(self.key, np.uint32(salt(self.path)))
-        x = whole_index(self.shape, (self.row_axes,), rank, self.ids) ^ key
-        x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-        return (x ^ (x >> 13)) * np.uint32(pow(0x915F77F5, 1 + self.array, 2**32))
+        x = whole_index(self.shape, (self.row_axes,), rank, self.ids) * _GOLDEN + key
+        return (x ^ (x >> 16)) * np.uint32(pow(0x915F77F5, 1 + self.array, 2**32))
 
     def rounded(self, x: jax.Array, dtype: DTypeLike) -> jax.Array:
         """x in float32, ready for a plain cast to the 16-bit `dtype`."""

@@ -1,22 +1,56 @@
 #include "blocks.h"
 
 namespace jk {
+namespace {
+
+// Calls element(i) for each element of a block.
+template <typename Element>
+void ForEachIn(int64_t start, int64_t length, const Element element) {
+  JK_INDEPENDENT
+#pragma GCC unroll 1  // Unrolled, it would no longer be a loop to vectorise.
+  for (int64_t i = 0; i < length; ++i) element(start + i);
+}
+
+int32_t LargestSize(const float* x, int64_t start, int64_t length) {
+  int32_t top = 0;
+  ForEachIn(start, length, [&](int64_t i) { top = std::max(top, SizeOf(x[i])); });
+  return top;
+}
+
+}  // namespace
 
 void TileBlocks::Decode(int64_t at, int64_t size, Slots& values) {
+  Locate(at, size);
   RunVectorised(max_isa_, [&] {
-    Locate(at, size);
-    for (int k = slot_count_; k-- > 0;) DecodeSlot(k, values);
+    for (int k = 0; k < slot_count_; ++k) {
+      if (slots_[k].kind == Storage::kDirections) {
+        DecodePair(k, values[k], values[k + 1]), ++k;
+      } else if (slots_[k].kind == Storage::kSquares) {
+        DecodeAlone<Squares>(k, values[k]);
+      } else {
+        DecodeAlone<Signed>(k, values[k]);
+      }
+    }
   });
 }
 
 void TileBlocks::Encode(const uint32_t* hashes, Slots& values) {
   RunVectorised(max_isa_, [&] {
-    for (int k = slot_count_; k-- > 0;) EncodeSlot(k, hashes, values);
+    for (int k = 0; k < slot_count_; ++k) {
+      if (slots_[k].kind == Storage::kDirections) {
+        EncodePair(k, hashes, values[k], values[k + 1]), ++k;
+      } else if (slots_[k].kind == Storage::kSquares) {
+        FindSquaresRanges(k, values[k]), EncodeAlone<Squares>(k, hashes, values[k]);
+      } else {
+        FindSignedRanges(k, values[k]), EncodeAlone<Signed>(k, hashes, values[k]);
+      }
+    }
+    for (int k = 0; k < slot_count_; ++k) ClearSpoiled(k);
   });
 }
 
 void TileBlocks::Locate(int64_t at, int64_t size) {
-  at_ = at, size_ = size;
+  at_ = at;
   if (line_ % kBlockSize == 0) {
     first_block_ = at / kBlockSize, block_count_ = size / kBlockSize;
     return;
@@ -30,100 +64,106 @@ void TileBlocks::Locate(int64_t at, int64_t size) {
   }
 }
 
-// Calls visit(block's index, its kBlockSize values). A short one repeats its last.
+// Calls visit(block's index, its start, its length). Whole blocks get a loop of their own.
 template <typename Visit>
-void TileBlocks::ForEachBlock(const float* values, const Visit& visit) const {
-  for (int64_t b = 0; b < block_count_; ++b) {
-    const float* block = values + b * kBlockSize;
-    float filled[kBlockSize];
-    if (line_ % kBlockSize) {
-      const int64_t length = starts_[b + 1] - starts_[b];
-      block = values + starts_[b];
-      if (length < kBlockSize) {
-        std::fill_n(filled, kBlockSize, block[length - 1]);
-        std::copy_n(block, length, filled);
-        block = filled;
-      }
-    }
-    visit(b, block);
-  }
-}
-
-// What is written past a short block, the next one overwrites.
-template <typename Format>
-void TileBlocks::Spread(const Storage& slot) {
-  uint32_t formats[kMostBlocks];
-  ForEach(block_count_, [&formats, ranges = Ranges(slot)](int64_t b) {
-    formats[b] = BitCast<uint32_t>(Format::Of(ranges[b]));
-  });
-  const bool is_even = line_ % kBlockSize == 0;
+void TileBlocks::ForEachBlock(const Visit visit) const {
+  const bool are_whole = line_ % kBlockSize == 0;
   for (int64_t b = 0, count = block_count_; b < count; ++b) {
-    std::fill_n(formats_ + (is_even ? b * kBlockSize : starts_[b]), kBlockSize, formats[b]);
-  }
-}
-
-void TileBlocks::DecodeSlot(int k, Slots& values) {
-  const Storage& slot = slots_[k];
-  auto read = [&, x = values[k], formats = formats_](auto format, const auto*... squares) {
-    using Format = decltype(format);
-    Spread<Format>(slot);
-    ForEach(size_, [=, codes = Codes<Format>(slot)](int64_t i) {
-      x[i] = BitCast<Format>(formats[i]).Decode(codes[i], squares[i]...);
-    });
-  };
-  if (slot.kind == Storage::kSquares) return read(Squares());
-  slot.kind == Storage::kSigned ? read(Signed()) : read(Directions(), values[k + 1]);
-}
-
-void TileBlocks::EncodeSlot(int k, const uint32_t* hashes, Slots& values) {
-  const Storage& slot = slots_[k];
-  uint16_t* ranges = Ranges(slot);
-  float* x = values[k];
-  int32_t tops[kMostBlocks], others[kMostBlocks];
-  auto fold = [](const float* block, int32_t found, const auto& with) {
-#pragma GCC unroll 1  // Unrolled, it would no longer be a loop to vectorise.
-    for (int i = 0; i < kBlockSize; ++i) found = with(found, SizeOf(block[i]));
-    return found;
-  };
-  auto max = [](int32_t a, int32_t b) { return std::max(a, b); };
-  auto min = [](int32_t a, int32_t b) { return std::min(a, b); };
-
-  if (slot.kind == Storage::kSquares) {
-    ForEachBlock(x, [&](int64_t b, const float* block) {
-      tops[b] = fold(block, 0, max), others[b] = fold(block, INT32_MAX, min);
-    });
-    ForEach(block_count_, [&](int64_t b) { ranges[b] = Squares::Range(tops[b], others[b]); });
-    Write<Squares>(slot, hashes, x);
-  } else if (slot.kind == Storage::kSigned) {
-    ForEachBlock(x, [&](int64_t b, const float* block) {
-      const int32_t top = tops[b] = fold(block, 0, max);
-      others[b] = fold(block, 0, [top](int32_t a, int32_t b) { return a + Signed::Eighths(b, top); });
-    });
-    ForEach(block_count_, [&](int64_t b) { ranges[b] = Signed::Range(tops[b], others[b]); });
-    Write<Signed>(slot, hashes, x);
-  } else {  // The next slot has just been written, and its formats are still spread.
-    ForEach(size_, [x, formats = formats_, codes = Codes<Squares>(slots_[k + 1])](int64_t i) {
-      x[i] *= Directions::InverseRoot(BitCast<Squares>(formats[i]).Decode(codes[i]));
-    });
-    ForEachBlock(x, [&](int64_t b, const float* block) { tops[b] = fold(block, 0, max); });
-    ForEach(block_count_, [&](int64_t b) { ranges[b] = Directions::Range(tops[b]); });
-    Write<Directions>(slot, hashes, x);
+    const int64_t start = are_whole ? b * kBlockSize : starts_[b];
+    if (are_whole || starts_[b + 1] - start == kBlockSize) {
+      visit(b, start, kBlockSize);
+    } else {
+      visit(b, start, starts_[b + 1] - start);
+    }
   }
 }
 
 template <typename Format>
-void TileBlocks::Write(const Storage& slot, const uint32_t* hashes, const float* values) {
-  auto* codes = Codes<Format>(slot);
-  const uint16_t* ranges = Ranges(slot);
-  Spread<Format>(slot);
-  ForEach(size_, [=, formats = formats_, factor = slot.noise_factor](int64_t i) {
-    codes[i] = BitCast<Format>(formats[i]).Encode(values[i], hashes[i] * factor);
+void TileBlocks::DecodeAlone(int k, float* x) const {
+  ForEachBlock([=, slot = Of<Format>(k)](int64_t b, int64_t start, int64_t length) {
+    const Format format(slot.ranges[b]);
+    ForEachIn(start, length, [=](int64_t i) { x[i] = format.Decode(slot.codes[i]); });
   });
+}
+
+void TileBlocks::DecodePair(int k, float* m, float* v) const {
+  const auto means = Of<Directions>(k);
+  const auto squares = Of<Squares>(k + 1);
+  ForEachBlock([=](int64_t b, int64_t start, int64_t length) {
+    const Directions of_m(means.ranges[b]);
+    const Squares of_v(squares.ranges[b]);
+    ForEachIn(start, length, [=](int64_t i) {
+      const float square = v[i] = of_v.Decode(squares.codes[i]);
+      m[i] = of_m.Decode(means.codes[i], square);
+    });
+  });
+}
+
+void TileBlocks::FindSquaresRanges(int k, const float* x) const {
+  uint32_t tops[kMostBlocks], leasts[kMostBlocks];
+  ForEachBlock([&](int64_t b, int64_t start, int64_t length) {
+    uint32_t top = 0, least = UINT32_MAX;
+    ForEachIn(start, length, [&](int64_t i) {
+      top = std::max(top, BitCast<uint32_t>(x[i]));
+      least = std::min(least, BitCast<uint32_t>(x[i]));
+    });
+    tops[b] = top, leasts[b] = least;
+  });
+  ForEach(block_count_, [&, ranges = Of<Squares>(k).ranges](int64_t b) {
+    ranges[b] = Squares::Range(tops[b], leasts[b]);
+  });
+}
+
+void TileBlocks::FindSignedRanges(int k, const float* x) const {
+  int32_t tops[kMostBlocks], sums[kMostBlocks];
+  ForEachBlock([&](int64_t b, int64_t start, int64_t length) {
+    const int32_t top = tops[b] = LargestSize(x, start, length);
+    int32_t sum = (kBlockSize - length) * Signed::Eighths(x[start + length - 1], top);
+    ForEachIn(start, length, [&](int64_t i) { sum += Signed::Eighths(x[i], top); });
+    sums[b] = sum;
+  });
+  ForEach(block_count_, [&, ranges = Of<Signed>(k).ranges](int64_t b) {
+    ranges[b] = Signed::Range(tops[b], sums[b]);
+  });
+}
+
+template <typename Format>
+void TileBlocks::EncodeAlone(int k, const uint32_t* hashes, const float* x) const {
+  ForEachBlock([=, slot = Of<Format>(k)](int64_t b, int64_t start, int64_t length) {
+    const Format format(slot.ranges[b]);
+    ForEachIn(start, length, [=](int64_t i) {
+      slot.codes[i] = format.Encode(x[i], hashes[i] * slot.noise_factor);
+    });
+  });
+}
+
+void TileBlocks::EncodePair(int k, const uint32_t* hashes, float* m, const float* v) const {
+  FindSquaresRanges(k + 1, v);
+  int32_t tops[kMostBlocks];
+  ForEachBlock([=, &tops, slot = Of<Squares>(k + 1)](int64_t b, int64_t start, int64_t length) {
+    const Squares format(slot.ranges[b]);
+    int32_t top = 0;
+    ForEachIn(start, length, [=, &top](int64_t i) {
+      const uint32_t code = format.Encode(v[i], hashes[i] * slot.noise_factor);
+      const float direction = m[i] *= Directions::InverseRoot(format.Decode(code));
+      slot.codes[i] = code, top = std::max(top, SizeOf(direction));
+    });
+    tops[b] = slot.ranges[b] == kSpoiled ? kHugeSize : top;
+  });
+  ForEach(block_count_, [&, ranges = Of<Directions>(k).ranges](int64_t b) {
+    ranges[b] = Directions::Range(tops[b]);
+  });
+  EncodeAlone<Directions>(k, hashes, m);
+}
+
+void TileBlocks::ClearSpoiled(int k) const {
+  const auto slot = Of<Squares>(k);
   uint16_t largest = 0;
-  for (int64_t b = 0, count = block_count_; b < count; ++b) largest = std::max(largest, ranges[b]);
+  for (int64_t b = 0; b < block_count_; ++b) largest = std::max(largest, slot.ranges[b]);
   if (largest != kSpoiled) return;
-  const uint32_t spoiled = BitCast<uint32_t>(Format::Of(kSpoiled));
-  for (int64_t i = 0; i < size_; ++i) codes[i] = formats_[i] == spoiled ? 0 : codes[i];
+  ForEachBlock([=](int64_t b, int64_t start, int64_t length) {
+    if (slot.ranges[b] == kSpoiled) std::fill_n(slot.codes + start, length, 0);
+  });
 }
 
 }  // namespace jk

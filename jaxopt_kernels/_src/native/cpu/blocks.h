@@ -6,8 +6,7 @@
 
 namespace jk {
 
-// Blocks follow each other along the lines of a leaf, and a line's last one may be short. Each
-// block's range is spread over its elements, so that the loops over those need not know of blocks.
+// Blocks follow each other along the lines of a leaf, and a line's last one may be short.
 class TileBlocks {
  public:
   using Slots = float[kMaxSlots][kTileSize];
@@ -25,31 +24,41 @@ class TileBlocks {
  private:
   static constexpr int kMostBlocks = kTileSize / kShortestLine;
 
-  void Locate(int64_t at, int64_t size);
-  void DecodeSlot(int k, Slots& values);
-  void EncodeSlot(int k, const uint32_t* hashes, Slots& values);
-  template <typename Visit>
-  void ForEachBlock(const float* values, const Visit& visit) const;
+  // A slot's arrays, from the tile on.
   template <typename Format>
-  void Spread(const Storage& slot);
-  template <typename Format>
-  void Write(const Storage& slot, const uint32_t* hashes, const float* values);
+  struct Slot {
+    typename Format::Code* codes;
+    uint16_t* ranges;
+    uint32_t noise_factor;
+  };
 
-  uint16_t* Ranges(const Storage& slot) const {
-    return static_cast<uint16_t*>(slot.second) + first_block_;
-  }
   template <typename Format>
-  auto* Codes(const Storage& slot) const {
-    return static_cast<typename Format::Code*>(slot.first) + at_;
+  Slot<Format> Of(int k) const {
+    return {static_cast<typename Format::Code*>(slots_[k].first) + at_,
+            static_cast<uint16_t*>(slots_[k].second) + first_block_, slots_[k].noise_factor};
   }
+
+  void Locate(int64_t at, int64_t size);
+  template <typename Visit>
+  void ForEachBlock(Visit visit) const;
+
+  // A pair is a slot of directions and the squares that follow it.
+  template <typename Format>
+  void DecodeAlone(int k, float* x) const;
+  void DecodePair(int k, float* m, float* v) const;
+  void FindSquaresRanges(int k, const float* x) const;
+  void FindSignedRanges(int k, const float* x) const;
+  template <typename Format>
+  void EncodeAlone(int k, const uint32_t* hashes, const float* x) const;
+  void EncodePair(int k, const uint32_t* hashes, float* m, const float* v) const;
+  void ClearSpoiled(int k) const;
 
   const int32_t max_isa_;
   const Storage* const slots_;
   const int slot_count_;
   const int64_t line_;
-  int64_t at_ = 0, size_ = 0, first_block_ = 0, block_count_ = 0;
-  int32_t starts_[kMostBlocks + 1];
-  alignas(64) uint32_t formats_[kTileSize + kBlockSize];  // Each element's, as its bits.
+  int64_t at_ = 0, first_block_ = 0, block_count_ = 0;
+  int32_t starts_[kMostBlocks + 1];  // Only if some are short.
 };
 
 }  // namespace jk

@@ -28,8 +28,8 @@ class Loops final : TileRule<T> {
                         kIsFloat = std::is_same_v<T, float>;
 
   explicit Loops(Call& call) : rule_(call), max_isa_(call.max_isa) {
-    this->slot_count = Rule::kSlots, this->has_ratio = kHasRatio;
-    this->decay_enters_slots = Rule::kDecayEntersSlots;
+    this->slot_count = Rule::kSlots, this->decay_enters_slots = Rule::kDecayEntersSlots;
+    if constexpr (kHasRatio) this->adam = &rule_;
   }
 
   void Advance(const Tile<T>& tile) const override { Loop<true, false>(tile); }

@@ -2,7 +2,7 @@
 //
 // A leaf without a trust ratio takes one pass. One with a ratio is measured and then moved. Unless
 // its slots are exact, both of those passes advance them, and only the second stores.
-#include "../math/adam.h"
+#include "five_bytes.h"
 #include "rows.h"
 
 namespace jk {
@@ -97,7 +97,7 @@ class Passes {
   }
 
  private:
-  bool HasRatio(const Leaf<T>& leaf) const { return rule_.has_ratio && leaf.Has(kHasRatio); }
+  bool HasRatio(const Leaf<T>& leaf) const { return rule_.adam && leaf.Has(kHasRatio); }
   bool AdvancesLast(const Leaf<T>& leaf) const { return !HasRatio(leaf) || !leaf.has_exact_slots; }
 
   // A leaf moves as soon as it is measured, and from its end, which is what the caches still hold.
@@ -132,18 +132,32 @@ class Passes {
     const Pass pass{measures, reads_param, /*reads_grad=*/advances, moves, found_[chunk].edited};
     LaneSums sums;
     double moved = 0;
-    TileWalk<T> walk(call_.max_isa, step_, i, pass, measures ? 1 : scale * step_.summary[i]);
-    const bool edited = cover_.Walk(chunks_[chunk], pass, walk, [&](const auto& tile, bool counts) {
-      if (measures) return rule_.AdvanceAndMeasure(tile, sums);
-      if (advances && moves) return rule_.AdvanceAndMove(tile, counts ? &moved : nullptr);
-      if constexpr (std::is_same_v<decltype(tile), const Tile<T>&>) {
-        advances ? rule_.Advance(tile) : rule_.Move(tile, counts ? &moved : nullptr);
-      }
-    });
+    const T ratio = measures ? 1 : scale * step_.summary[i];
+    const bool edited = Work(chunks_[chunk], pass, ratio, sums, moved);
     moved_[chunk] = moved;
     if (!measures) return;
     found_[chunk] = {SumOfLanes(sums.pp), SumOfLanes(sums.uu), edited};
     if (++progress_[i].measured == progress_[i].count) Conclude(i);
+  }
+
+  // Returns whether it found an edit to a parameter.
+  bool Work(const Chunk& chunk, const Pass& pass, T ratio, LaneSums& sums, double& moved) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (rule_.adam && IsFiveBytes(step_.leaves[chunk.leaf], pass)) {
+        StepFiveBytes(call_.max_isa, *rule_.adam, step_, chunk, ratio,
+                      pass.measures ? &sums : nullptr, step_.squared_changes ? &moved : nullptr);
+        return false;
+      }
+    }
+    TileWalk<T> walk(call_.max_isa, step_, chunk.leaf, pass, ratio);
+    return cover_.Walk(chunk, pass, walk, [&](const auto& tile, bool counts) {
+      if (pass.measures) return rule_.AdvanceAndMeasure(tile, sums);
+      double* total = counts ? &moved : nullptr;
+      if (pass.reads_grad && pass.moves) return rule_.AdvanceAndMove(tile, total);
+      if constexpr (std::is_same_v<decltype(tile), const Tile<T>&>) {
+        pass.reads_grad ? rule_.Advance(tile) : rule_.Move(tile, total);
+      }
+    });
   }
 
   // Chunks are added in one order, whichever thread finishes last.
@@ -178,7 +192,7 @@ template <typename T>
 void StepLeaves(Call& call, const TileRule<T>& rule) {
   const Step<T> step(call, rule.slot_count);
   for (const Leaf<T>& leaf : step.leaves) {
-    call.Require(rule.has_ratio || !leaf.Has(kHasRatio), "this rule's kernel has no trust ratio");
+    call.Require(rule.adam || !leaf.Has(kHasRatio), "this rule's kernel has no trust ratio");
   }
   if (call.Mismatched()) return;
   const bool gives_sums = step.phase == kMeasure;

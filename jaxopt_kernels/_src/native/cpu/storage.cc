@@ -33,10 +33,7 @@ TileWalk<T>::TileWalk(int32_t max_isa, const Leaves<T>& step, size_t index, Pass
       noise_key_(step.noise_key ? FoldIn(*step.noise_key, leaf_.salt) : 0),
       blocks_(max_isa, leaf_.slots, leaf_.element_slots, leaf_.line) {
   const bool scales = leaf_.Has(kIsClipped) && pass.reads_grad && !RoundsGradient();
-  tile_.clip_shrink = scales ? step.clip_shrink : 1;
-  tile_.clip_factor = scales ? step.clip_factor : 1;
-  tile_.lr = step.lr * step.LrScale(index) * ratio;
-  tile_.weight_decay = leaf_.Has(kDecays) ? step.weight_decay : 0;
+  static_cast<TileNumbers<T>&>(tile_) = NumbersOf(step, index, ratio, scales);
   tile_.p = tile_.decayed = tile_.start = kNothing.values;
   std::fill_n(tile_.ahead, std::size(tile_.ahead), Ahead{reinterpret_cast<uintptr_t>(this), 0});
 }
@@ -175,8 +172,8 @@ void TileWalk<T>::FindHashes() {
   for (int64_t done = 0, count; done < size_; done += count) {
     count = size_ - done;
     if (runs.starts) count = std::min(count, runs.size - (at_ + done) % runs.size);
-    uint32_t *hashes = hashes_ + done, index = runs.IndexInWhole(at_ + done), key = noise_key_;
-    for (int64_t i = 0; i < count; ++i) hashes[i] = Hash(key, index++);
+    uint32_t *hashes = hashes_ + done, key = KeyFrom(noise_key_, runs.IndexInWhole(at_ + done));
+    for (int64_t i = 0; i < count; ++i, key = KeyFrom(key, 1)) hashes[i] = Hash(key, 0);
   }
 }
 

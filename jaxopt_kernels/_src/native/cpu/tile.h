@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../ffi/leaves.h"
-#include "../math/element.h"
+#include "../math/adam.h"
 #include "call.h"
 
 namespace jk {
@@ -31,6 +31,14 @@ struct TileNumbers {
   int64_t size;
   T clip_shrink, clip_factor, weight_decay, lr;
 };
+
+// `scales` says whether the gradient has yet to be clipped.
+template <typename T>
+TileNumbers<T> NumbersOf(const Leaves<T>& step, size_t leaf, T ratio, bool scales) {
+  return {0, scales ? step.clip_shrink : 1, scales ? step.clip_factor : 1,
+          step.leaves[leaf].Has(kDecays) ? step.weight_decay : 0,
+          step.lr * step.LrScale(leaf) * ratio};
+}
 
 // All arrays are in the format of the arithmetic. Those stored in another are converted copies.
 template <typename T>
@@ -96,7 +104,8 @@ struct LaneSums {
 template <typename T>
 struct TileRule {
   int slot_count;
-  bool decay_enters_slots, has_ratio;
+  bool decay_enters_slots;
+  const Adam<T>* adam = nullptr;  // If it is that rule, which alone has a trust ratio.
 
   virtual void Advance(const Tile<T>& tile) const = 0;
   // The squares of the changes are added to `moved`, unless that is null.

@@ -70,17 +70,23 @@ struct Split {
   BFloat16 first;
   Rest second;
 
-  JK_PORTABLE float Load() const {
-    const uint32_t high = uint32_t(first) << 16, rest = uint32_t(int32_t{second}) << kDropped;
-    const bool is_ordinary = (high & ~kSignBit) - 1 < kInfinityBits - 1;
-    return BitCast<float>(high + (is_ordinary ? rest : 0));
-  }
+  JK_PORTABLE float Load() const { return Joined(uint32_t(first) << 16, second); }
   static JK_PORTABLE Split Store(float value, uint32_t noise) {
-    uint32_t bits = BitCast<uint32_t>(value);
-    if constexpr (kDropped > 0) bits += noise >> (32 - kDropped);
-    bits = value != value ? 0x7FC00000 : bits;
-    return {BFloat16((bits + 0x8000) >> 16), Rest(bits >> kDropped)};
+    const uint32_t bits = Rounded(value, noise);
+    return {BFloat16(Nearest(bits) >> 16), Rest(bits >> kDropped)};
   }
+
+  // These three work on a float's bits.
+  static JK_PORTABLE float Joined(uint32_t high, int32_t rest) {
+    const float weight = BitCast<float>(high);
+    const bool is_zero_or_infinite = weight + weight == weight;
+    return BitCast<float>(high + (is_zero_or_infinite ? 0 : uint32_t(rest) << kDropped));
+  }
+  static JK_PORTABLE uint32_t Rounded(float value, uint32_t noise) {
+    return PlainNan(value) + (noise >> 16 >> (16 - kDropped));
+  }
+  static JK_PORTABLE uint32_t Nearest(uint32_t bits) { return bits + 0x8000; }
+
   static JK_PORTABLE float Moved(float p, float change) { return p + change; }
 };
 
