@@ -60,6 +60,10 @@ def _everything(flat):
     stacks = [flat[: 3 * n].reshape(3, n) for n in (0, 5, 65537)]
     tx = jk.lamb(0.1, lr_scale=np.array([0.5, 0, 2]), **options)
     results.append(jk.step(tx, stacks, tx.init(stacks), stacks))
+    in_blocks = [flat[: 1100 * n].reshape(-1, n).astype(jnp.bfloat16) for n in (96, 75)]
+    for make in (jk.lamb, jk.momentum):
+        tx = make(0.1, state_dtype=jnp.int8, master_dtype=jnp.int8, **options)
+        results.append(jk.step(tx, [x[::-1] for x in in_blocks], tx.init(in_blocks), in_blocks))
     results.append(jk.global_norm([flat * 1e30, *leaves], backend="native"))
 
     def normalize(x):

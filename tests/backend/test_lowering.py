@@ -89,6 +89,14 @@ def whole_step(x, y, ids):
     return trainer.step(trainer.init((x, y.reshape(-1, CHANNELS, CHANNELS))), ids)
 
 
+def five_bytes(x, y, ids):
+    """Its state has no derivative."""
+    x, y = jax.lax.stop_gradient((x, y))
+    small = jk.adamw(0.1, state_dtype=jnp.int8, master_dtype=jnp.int8)
+    params, state = jk.convert_storage(small, jk.adamw(0.1).init(x), x, jnp.bfloat16)
+    return jk.step(small, y, state, params)
+
+
 STOCHASTIC = {"state_dtype": jnp.bfloat16, "master_weights": False}
 CASES = {
     "momentum": Case(optimizer(jk.momentum, nesterov=True), (jk.momentum,), has_kernel=False),
@@ -118,6 +126,7 @@ CASES = {
     "lazy stochastic rounding": Case(
         optimizer(jk.momentum, sparse=True, wrap=jk.lazy_rows, fused=True, **STOCHASTIC)
     ),
+    "five bytes": Case(five_bytes, (jk.convert_storage,)),
     "RowSparse": Case(row_sparse, has_kernel=False),
     "sparse gradient": Case(sparse_grad, (jk.sparse_value_and_grad,), has_kernel=False),
     "clipping": Case(clipping, (jk.clip_by_global_norm, jk.global_norm, jk.all_finite)),
@@ -171,7 +180,7 @@ def test_the_cases_cover_every_public_function():
     assert covered == {member for member in public if not inspect.isclass(member)}
 
 
-@pytest.mark.quick_only("^(lamb|clipping|batch norm|RowSparse)-bfloat16-x64")
+@pytest.mark.quick_only("^(lamb|five bytes|clipping|batch norm|RowSparse)-bfloat16-x64")
 @pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", CASES)

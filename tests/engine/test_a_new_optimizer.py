@@ -53,6 +53,7 @@ def lion(
     weight_decay_mask=None,
     skip_nonfinite=False,
     master_weights=True,
+    master_dtype=None,
     state_dtype=None,
     stochastic_rounding=True,
     seed=0,

@@ -38,6 +38,14 @@ class OptimizerCase:
         return {"params": params, "state": state}
 
 
+class BlocksCase(OptimizerCase):
+    """Its leaves have whole blocks, a short one, blocks over two axes, and none."""
+
+    def draw(self, rng):
+        shapes = {"bias": 3, "conv": (2, 5, 3), "ragged": (2, 40), "w": (2, 64)}
+        return {name: np.asarray(rng.normal(size=s), jnp.bfloat16) for name, s in shapes.items()}
+
+
 class CatchUpCase:
     """Its rows stand at different steps, and its history has wrapped."""
 
@@ -123,6 +131,10 @@ CASES = {
     "catch_up_momentum": CatchUpCase(jk.momentum, weight_decay=0.01),
     "catch_up_rmsprop": CatchUpCase(jk.rmsprop, centered=True, momentum=0.9),
     "trainer": TrainerCase(),
+    "adamw_five_bytes": BlocksCase(jk.adamw, state_dtype=jnp.int8, master_dtype=jnp.int8),
+    "rmsprop_int8_state_int16_masters": BlocksCase(
+        jk.rmsprop, centered=True, momentum=0.9, state_dtype=jnp.int8, master_dtype=jnp.int16
+    ),
 }
 FILES = {
     path.stem: path for folder in (FOLDER, *LATER_FOLDERS) for path in folder.glob("*.msgpack")

@@ -1,6 +1,7 @@
 """Stochastic rounding and narrow state."""
 
 import functools
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -171,7 +172,7 @@ def test_under_inject_hyperparams():
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("seed", -1), ("seed", 2**70), ("seed", 0.5), ("seed", [0, 1]), ("state_dtype", "int8")],
+    [("seed", -1), ("seed", 2**70), ("seed", 0.5), ("seed", [0, 1]), ("state_dtype", "int16")],
 )
 def test_bad_options(name, value):
     with pytest.raises((TypeError, ValueError), match=f"{name} must be"):
@@ -184,14 +185,23 @@ def test_state_of_another_dtype_is_refused():
 
 
 @each_backend
-def test_the_noise_is_that_of_the_first_release(backend):
-    tx, zeros = (
-        jk.momentum(1.0, 0.0, seed=7, backend=backend, **SMALL),
-        {"w": jnp.zeros((2, 8), jnp.bfloat16)},
-    )
-    params, state = run(tx, zeros, [{"w": jnp.full((2, 8), -1 - 2**-8)}], jk.step)
-    went_up = [np.packbits(np.asarray(x["w"]) > 1).tolist() for x in (params, state.trace)]
-    assert went_up == [[127, 10], [80, 146]]
+def test_the_noise_is_as_documented(backend):
+    def mix(x):
+        for shift, factor in [(16, 0x85EBCA6B), (13, 0xC2B2AE35)]:
+            x = (x ^ x >> shift) * factor % 2**32
+        return x ^ x >> 16
+
+    key = 0
+    for number in (7, 0, zlib.crc32(b"w")):  # The seed, the count and the path.
+        key = mix(mix((key + 0x9E3779B9) % 2**32) ^ number)
+    hashes = [x ^ x >> 16 for x in ((i * 0x9E3779B9 + key) % 2**32 for i in range(64))]
+
+    tx = jk.momentum(1.0, 0.0, seed=7, backend=backend, **SMALL)
+    zeros = {"w": jnp.zeros((8, 8), jnp.bfloat16)}
+    params, state = run(tx, zeros, [{"w": jnp.full((8, 8), -1 - 2**-8)}], jk.step)
+    for power, tree in enumerate((params, state.trace), 1):
+        expected = [x * 0x915F77F5**power % 2**32 >= 2**31 for x in hashes]
+        assert (tree["w"].ravel() > 1).tolist() == expected
 
 
 def after(steps, tx, params, gradient, step):
