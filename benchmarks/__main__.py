@@ -4,11 +4,11 @@ import argparse
 import itertools
 
 from benchmarks import machine, publish, pytorch, report, suites
-from benchmarks.harness import Workload
+from benchmarks.harness import Study, Workload
 from benchmarks.results import Run
 
 
-def _run(workloads: list[Workload], rounds: int | None) -> Run:
+def _run(items: list[Workload | Study], rounds: int | None) -> Run:
     run = Run(
         device=machine.DEVICE,
         hardware=machine.hardware(),
@@ -17,10 +17,14 @@ def _run(workloads: list[Workload], rounds: int | None) -> Run:
         results=[],
     )
     print(report.heading(run), flush=True)
+    workloads = [x for x in items if isinstance(x, Workload)]
     for _, cases in itertools.groupby(workloads, lambda workload: workload.name):
         results = [suites.measured(workload, rounds) for workload in cases]
         print(*report.tables(results, with_targets=True), flush=True)
         run["results"] += results
+    for study in (x for x in items if isinstance(x, Study)):
+        findings = run.setdefault("studies", {})[study.title] = study.run()
+        print(report.study(study.title, findings, with_targets=True), flush=True)
     return run
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.machine import GLIBC, ON_CPU
-from benchmarks.results import Result, Row, title
+from benchmarks.results import Findings, Result, Row, title
 from benchmarks.targets import Target
 
 MIN_ROUNDS, MAX_ROUNDS, BUDGET_SECONDS = 9, 41, 6.0
@@ -53,10 +53,16 @@ class Workload(NamedTuple):
     cold: bool = False  # Time one step, with JAX's caches empty.
     wakes: bool = True  # Whether a step goes before each sample. A long one needs none.
     devices: int = 1  # If the process has fewer, it runs in one that simulates them.
+    avx2: bool = False  # Whether it runs in a process in which nothing uses wider instructions.
 
     @property
     def title(self) -> str:
         return title(self.name, self.case)
+
+
+class Study(NamedTuple):
+    title: str
+    run: Callable[[], Findings]
 
 
 def jitted(function: Callable[..., Any]) -> Any:

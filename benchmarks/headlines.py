@@ -7,6 +7,8 @@ from typing import NamedTuple
 from benchmarks import report
 from benchmarks.results import Row, Run, medians
 
+PEAK_MEMORY = "Peak memory of a whole step"
+
 
 class Headline(NamedTuple):
     """Two rows of a workload. Without a case, their geometric means over all its cases."""
@@ -162,3 +164,9 @@ def whole_steps(run: Run) -> str:
                 f"| {result['name']}: {result['case']} | {figures(ours)} | {figures(peer)} |"
             )
     return "\n".join(lines) + "\n"
+
+
+def memory(run: Run) -> str:
+    return f"{run['hardware']}; jax {run['versions']['jax']}.\n\n" + report.plain_table(
+        run["studies"][PEAK_MEMORY]
+    )

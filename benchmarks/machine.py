@@ -35,7 +35,6 @@ def hardware() -> str:
 
 def versions() -> dict[str, str]:
     installed = metadata.packages_distributions()
-    names = [
-        installed[p][0] for p in ("jax", "optax", "flax", "torch", "fbgemm_gpu") if p in installed
-    ]
+    peers = "torch", "fbgemm_gpu", "bitsandbytes", "torchao"
+    names = [installed[p][0] for p in ("jax", "optax", "flax", *peers) if p in installed]
     return {name: metadata.version(name) for name in names}

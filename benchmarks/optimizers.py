@@ -13,7 +13,6 @@ import jaxopt_kernels as jk
 from benchmarks import pytorch
 from benchmarks.harness import Contender, Runner, Workload, jax_runner
 from benchmarks.machine import AUTO
-from benchmarks.pytorch import torch
 from benchmarks.shapes import BERT, HUGE, RESNET, TINY, TREES
 from benchmarks.targets import FLOOR, TEMPORARY_BYTES, Target, within
 
@@ -22,7 +21,7 @@ optax_lamb = functools.partial(optax.lamb, RATE, weight_decay=0.01)
 our_lamb = functools.partial(jk.lamb, RATE, weight_decay=0.01, backend=AUTO)
 _optax_sgd, _our_momentum = (functools.partial(f, RATE, 0.9) for f in (optax.sgd, jk.momentum))
 _PARAMS, _GRADS = 0, 1
-_SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
+SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 
 # The README's optimizer, the same as a chain, and optax's, which is spared the finite check.
 _SCHEDULE = optax.cosine_decay_schedule(RATE, 1000)
@@ -77,17 +76,19 @@ def jax_contender(
     return Contender(name, build, targets)
 
 
-def _fused(tree: str, name: str, **options: float) -> Runner:
-    params = [pytorch.tensor(x, requires_grad=True) for x in _leaves(tree, _PARAMS)]
+def torch_runner(tree: str, make: Callable[..., Any], dtype: Any = None) -> Runner:
+    params = [pytorch.tensor(x).to(dtype).requires_grad_() for x in _leaves(tree, _PARAMS)]
     for param, grad in zip(params, _leaves(tree, _GRADS), strict=True):
-        param.grad = pytorch.tensor(grad)
+        param.grad = pytorch.tensor(grad).to(dtype)
 
     def moved(_: Any) -> list[Any]:
         return [p - pytorch.tensor(x) for p, x in zip(params, _leaves(tree, _PARAMS), strict=True)]
 
-    return pytorch.runner(
-        getattr(torch.optim, name)(params, RATE, fused=True, **options).step, moved
-    )
+    return pytorch.runner(make(params, RATE).step, moved)
+
+
+def _fused(tree: str, name: str, **options: float) -> Runner:
+    return torch_runner(tree, pytorch.fused(name, **options))
 
 
 def _ours(
@@ -123,7 +124,7 @@ def _lamb(tree: str) -> Workload:
     six = jax_contender(
         tree,
         "jk.step, six bytes",
-        our_lamb(**_SIX_BYTES),
+        our_lamb(**SIX_BYTES),
         Target(1, half.name),
         how=by_step,
         dtype=jnp.bfloat16,

@@ -8,9 +8,13 @@ from benchmarks import headlines, report
 from benchmarks.results import Run
 
 ROOT = Path(__file__).parents[1]
-PAGES = "cpu", "cpu_steps", "gpu", "gpu_steps"
+PAGES = "cpu", "cpu_steps", "cpu_storage", "gpu", "gpu_steps"
 # The pages that the README and the manual quote: the marker there, and what stands inside it.
-_QUOTED = {"cpu": ("headlines", headlines.text), "cpu_steps": ("steps", headlines.whole_steps)}
+_QUOTED = {
+    "cpu": ("headlines", headlines.text),
+    "cpu_steps": ("steps", headlines.whole_steps),
+    "cpu_storage": ("memory", headlines.memory),
+}
 _STEPS_LEGEND = """\
 `python -m benchmarks --render {name}` writes this page from `{name}.json`.
 The manual has [the method and the workloads](../../docs/performance.md#method).
@@ -18,6 +22,15 @@ The manual has [the method and the workloads](../../docs/performance.md#method).
 *Speed* is the first row's median time over this row's, and *distance* is that of their weights,
 over how far those have moved. *Held MB* has a step's arguments, and *Temporary MB* all else that
 XLA reserves for it. On several devices, both are those of one.
+"""
+_STORAGE_LEGEND = """\
+`python -m benchmarks --render {name}` writes this page from `{name}.json`.
+The manual has [the method and the workloads](../../docs/performance.md#method).
+
+A row that is named by its bytes is `jk.step` on bfloat16 weights and gradients, with
+[that storage](../../docs/precision.md#five-bytes-a-parameter). *Speed* is the first row's median
+time over this row's. *Distance* is that from the first row's weights or from float32's, over how
+far those have moved. Steps on hard gradients are in units of the rate.
 """
 _LEGEND = """\
 `python -m benchmarks --render {name}` writes this page from `{name}.json`.
@@ -66,9 +79,11 @@ def _quoting(page: Path, marker: str, text: str) -> str:
 def pages(name: str, root: Path = ROOT, *, with_chart: bool) -> dict[Path, str]:
     """The text of a saved run's own page, and of those that quote its headlines."""
     run = load(name, root)
-    title, legend = (
-        ("Results", _LEGEND) if name == run["device"] else ("Whole steps", _STEPS_LEGEND)
-    )
+    title, legend = {
+        "": ("Results", _LEGEND),
+        "_steps": ("Whole steps", _STEPS_LEGEND),
+        "_storage": ("Fewer bytes a parameter", _STORAGE_LEGEND),
+    }[name.removeprefix(run["device"])]
     parts = [
         f"# {title} on {run['device'].upper()}\n",
         report.heading(run),
@@ -77,6 +92,7 @@ def pages(name: str, root: Path = ROOT, *, with_chart: bool) -> dict[Path, str]:
     if with_chart:
         parts.append(f"![Each row's time over its floor]({name}.svg)\n")
     parts += report.tables(run["results"], with_targets=False)
+    parts += [report.study(*x, with_targets=False) for x in run.get("studies", {}).items()]
     texts = {_file(name, "md", root): "\n".join(parts)}
     if name in _QUOTED:
         marker, headlines_of = _QUOTED[name]

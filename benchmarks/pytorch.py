@@ -1,6 +1,8 @@
 """Runs PyTorch on the kind of device that JAX uses, if it is installed and can."""
 
 import contextlib
+import functools
+import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +23,20 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 def contenders(name: str, build: Callable[[], Runner], **options: Any) -> list[Contender]:
     return [Contender(name, build, **options)] if AVAILABLE else []
+
+
+def fused(name: str, **options: float) -> Callable[..., Any]:
+    return lambda params, rate: getattr(torch.optim, name)(params, rate, fused=True, **options)
+
+
+def eight_bit_optimizers() -> dict[str, Callable[..., Any]]:
+    """AdamW from each of these packages that is installed. They are imported when it is made."""
+
+    def make(module: str, params: list[Any], rate: float) -> Any:
+        return importlib.import_module(module).AdamW8bit(params, rate, weight_decay=0.01)
+
+    names = [x for x in ("bitsandbytes", "torchao") if AVAILABLE and importlib.util.find_spec(x)]
+    return {name: functools.partial(make, f"{name}.optim") for name in names}
 
 
 def tensor(array: np.ndarray, requires_grad: bool = False) -> Any:

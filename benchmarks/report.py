@@ -4,7 +4,7 @@ import itertools
 import statistics
 from collections.abc import Iterable, Iterator
 
-from benchmarks.results import Result, Row, Run, medians
+from benchmarks.results import Findings, Result, Row, Run, medians
 from benchmarks.targets import FLOOR, verdict
 
 
@@ -86,6 +86,17 @@ def _table(cases: list[Result], with_targets: bool) -> str:
     if not compact:
         lines += ["", *(f"- {r['case'] or 'All rows'}: {_conditions(r)}." for r in cases)]
     return "\n".join(lines) + "\n"
+
+
+def plain_table(findings: Findings) -> str:
+    header, *body = findings["lines"]
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *body))
+
+
+def study(title: str, findings: Findings, *, with_targets: bool) -> str:
+    verdicts = "".join(f"\n- {x}" for x in findings["verdicts"]) + "\n" if with_targets else ""
+    return f"## {title}\n\n{plain_table(findings)}{verdicts}"
 
 
 def tables(results: Iterable[Result], *, with_targets: bool) -> Iterator[str]:

@@ -28,12 +28,20 @@ class Result(TypedDict):
     rows: list[Row]
 
 
+class Findings(TypedDict):
+    """Figures that are not a workload's times."""
+
+    lines: list[list[str]]  # A table, with its header.
+    verdicts: list[str]
+
+
 class Run(TypedDict):
     device: str
     hardware: str
     versions: dict[str, str]
     notes: list[str]
     results: list[Result]
+    studies: NotRequired[dict[str, Findings]]
 
 
 def medians(result: Result) -> dict[str, float]:

@@ -27,10 +27,20 @@ def _bert_base(width: int = 768) -> Shapes:
     return embeddings + norm + 12 * (attention + mlp) + _dense(width, width)
 
 
+def _gpt2(width: int = 768) -> Shapes:
+    norm: Shapes = [(width,), (width,)]
+    attention = norm + _dense(width, 3 * width) + _dense(width, width)
+    mlp = norm + _dense(width, 4 * width) + _dense(4 * width, width)
+    return [(50257, width), (1024, width), *12 * (attention + mlp), *norm]
+
+
+GPT, MATRICES = "GPT-2", "ten matrices of 768 x 3072"
 RESNET, BERT, HUGE, TINY = "ResNet-50", "BERT-base", "one 25M leaf", "ten tiny leaves"
 TREES: dict[str, Shapes] = {
     RESNET: _resnet50(),
     BERT: _bert_base(),
+    GPT: _gpt2(),
+    MATRICES: 10 * [(768, 3072)],
     HUGE: [(5000, 5000)],
     TINY: 5 * _dense(8, 8),
 }

@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 
 from benchmarks import (
+    accuracy,
     catching_up,
     compilation,
     gpu,
@@ -17,10 +18,12 @@ from benchmarks import (
     recommenders,
     resnet,
     sparse,
+    storage,
     whole_steps,
 )
-from benchmarks.harness import Workload, measure
+from benchmarks.harness import Study, Workload, measure
 from benchmarks.results import Result
+from jaxopt_kernels._src.backend import library
 
 
 def _parts() -> list[Workload]:
@@ -33,16 +36,26 @@ def _parts() -> list[Workload]:
     return dense + [w for module in others for w in module.workloads()]
 
 
-def by_page() -> dict[str, list[Workload]]:
-    return {machine.DEVICE: _parts(), f"{machine.DEVICE}_steps": list(whole_steps.workloads())}
+def by_page() -> dict[str, list[Workload | Study]]:
+    pages: dict[str, list[Workload | Study]] = {
+        machine.DEVICE: [*_parts()],
+        f"{machine.DEVICE}_steps": [*whole_steps.workloads()],
+    }
+    if machine.ON_CPU:
+        pages["cpu_storage"] = [*storage.workloads(), *accuracy.workloads()]
+    return pages
 
 
 def measured(workload: Workload, rounds: int | None) -> Result:
-    """Simulated devices add threads to all of a process, so more of them get one of their own."""
-    if workload.devices <= jax.device_count():
+    """Simulated devices and instruction sets hold for all of a process, so they get their own."""
+    names: dict[str, object] = {}
+    if workload.devices > jax.device_count():
+        # A collective blocks one of XLA's threads for each device.
+        names |= {"JAX_NUM_CPU_DEVICES": workload.devices, "PJRT_NPROC": 2 * workload.devices}
+    if workload.avx2:
+        names |= {"ATEN_CPU_CAPABILITY": "avx2", "XLA_FLAGS": "--xla_cpu_max_isa=AVX2"}
+    if not names:
         return measure(workload, rounds)
-    # A collective blocks one of XLA's threads for each device.
-    names = {"JAX_NUM_CPU_DEVICES": workload.devices, "PJRT_NPROC": 2 * workload.devices}
     with (
         mock.patch.dict(os.environ, {name: str(x) for name, x in names.items()}),
         multiprocessing.get_context("spawn").Pool(1) as pool,
@@ -51,4 +64,9 @@ def measured(workload: Workload, rounds: int | None) -> Result:
 
 
 def _measure_titled(title: str, rounds: int | None) -> Result:
-    return measure(next(x for own in by_page().values() for x in own if x.title == title), rounds)
+    items = (x for own in by_page().values() for x in own)
+    workload = next(x for x in items if isinstance(x, Workload) and x.title == title)
+    widest = library.INSTRUCTION_SETS.index("AVX2" if workload.avx2 else "AVX-512")
+    chosen = min(widest, library.instruction_set()) if machine.ON_CPU else widest
+    with mock.patch.object(library, "instruction_set", lambda: chosen):
+        return measure(workload, rounds)

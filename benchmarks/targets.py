@@ -41,23 +41,23 @@ def verdict(
     """`seconds` has the time of each row that ran, and of FLOOR if there is one."""
     speed, against = target
     if against == SECONDS:
-        return _outcome(f"at most {speed:g} s", seconds[row] <= speed, f"{seconds[row]:.1f} s")
+        return outcome(f"at most {speed:g} s", seconds[row] <= speed, f"{seconds[row]:.1f} s")
     if against == TEMPORARY_BYTES:
         goal = f"temporaries under {speed / 1e6:.3g} MB"
-        return _outcome(goal, temporaries[row] < speed, f"{temporaries[row] / 1e6:.2f} MB")
+        return outcome(goal, temporaries[row] < speed, f"{temporaries[row] / 1e6:.2f} MB")
     if against.startswith(_TEMPORARIES_OF):
         ratio = temporaries[row] / temporaries[against.removeprefix(_TEMPORARIES_OF)]
-        return _outcome(f"within {speed:g}x of {against}", ratio <= speed, f"{ratio:.2f}x")
+        return outcome(f"within {speed:g}x of {against}", ratio <= speed, f"{ratio:.2f}x")
     if against == DISTANCE and distance is not None:
-        return _outcome(f"distance at most {speed:.0e}", distance <= speed, f"{distance:.1e}")
+        return outcome(f"distance at most {speed:.0e}", distance <= speed, f"{distance:.1e}")
     goal = f"{speed:.3g}x {against}" if speed >= 1 else f"within {1 / speed:.3g}x of {against}"
     rivals = [t for n, t in seconds.items() if n == against or (against == PEERS and is_peer(n))]
     if not rivals:
         return f"{goal}: not measured"
     reached = min(rivals) / seconds[row]
     shown = reached if speed >= 1 else 1 / reached
-    return _outcome(goal, reached >= speed, f"{shown:.2f}x")
+    return outcome(goal, reached >= speed, f"{shown:.2f}x")
 
 
-def _outcome(goal: str, met: bool, figure: str) -> str:
+def outcome(goal: str, met: bool, figure: str) -> str:
     return f"{goal}: {'met' if met else '**missed**'} ({figure})"

@@ -32,12 +32,14 @@ def shapes(layers: int, *, scanned: bool) -> Any:
     }
 
 
-def weights(like: Any) -> Any:
+def weights(like: Any, dtype: Any = jnp.float32) -> Any:
     """Repeats a short random pattern, which is quick."""
     pattern = np.random.default_rng(0).standard_normal(65_521, np.float32) / 50
-    return jax.tree.map_with_path(
-        lambda path, x: jnp.array(np.resize(pattern + ("gain" in str(path)), x.shape)), like
-    )
+
+    def leaf(path: Any, x: Any) -> jax.Array:
+        return jnp.array(np.resize((pattern + ("gain" in str(path))).astype(dtype), x.shape))
+
+    return jax.tree.map_with_path(leaf, like)
 
 
 def tokens(examples: int) -> jax.Array:

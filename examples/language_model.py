@@ -141,7 +141,9 @@ class Outcome(NamedTuple):
     parameters: int
 
 
-def fine_tune(storage: dict[str, Any] | None, steps: int, seed: int = 0, layers: int = 6) -> Outcome:
+def fine_tune(
+    storage: dict[str, Any] | None, steps: int, seed: int = 0, layers: int = 6
+) -> Outcome:
     """By the trainer on bfloat16 weights with these options or, given None, by optax in float32."""
     rate = optax.warmup_cosine_decay_schedule(0, 1e-4, steps // 10, steps)
     if storage is None:

@@ -12,14 +12,31 @@ import pytest
 from flax import serialization
 from hypothesis import strategies as st
 from saved.write import CASES, FILES
-from support import FIVE_BYTES, assert_same_bits, each_cpu_backend, each_road, needs_cpu_kernels, run
+from support import (
+    FIVE_BYTES,
+    assert_same_bits,
+    each_cpu_backend,
+    each_road,
+    needs_cpu_kernels,
+    run,
+)
 
 import jaxopt_kernels as jk
 
 pytestmark = pytest.mark.stock_xla
 
 # Whole blocks; a short one; rows shorter than one; over several axes; past a tile and a chunk.
-SHAPES = [(3, 64), (5, 100), (9, 8), (4, 5, 3, 3), (2, 3, 40), (130, 544), (131, 531), (0, 32), (7,)]
+SHAPES = [
+    (3, 64),
+    (5, 100),
+    (9, 8),
+    (4, 5, 3, 3),
+    (2, 3, 40),
+    (130, 544),
+    (131, 531),
+    (0, 32),
+    (7,),
+]
 CENTERED = functools.partial(jk.rmsprop, centered=True, momentum=0.5)
 
 

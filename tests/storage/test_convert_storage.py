@@ -120,7 +120,8 @@ def test_a_pytorch_run_is_imported_into_it(storage, frozen):
     saved = {
         "param_groups": [group | {"params": list(range(len(names)))}],
         "state": {
-            i: {"step": 5} | {k: x[name] for k, x in moments.items()} for i, name in enumerate(names)
+            i: {"step": 5} | {k: x[name] for k, x in moments.items()}
+            for i, name in enumerate(names)
         },
     }
     params, tx, state = import_optimizer(saved, model, names=names, param_dtype=dtype, **options)

@@ -187,7 +187,9 @@ def test_one_nonfinite_element_is_skipped_or_shows_as_nan(backend, make, bad):
     assert_same_bits((params, state._replace(skipped=np.int32(0))), clean)
 
     tx = make(**FIVE_BYTES)
-    params, clean = (np.float32(run(tx, start, [good, x, good], jk.step)[0]) for x in (spoiled, good))
+    params, clean = (
+        np.float32(run(tx, start, [good, x, good], jk.step)[0]) for x in (spoiled, good)
+    )
     assert np.isnan(params[2, 32:]).all()
     if make.func is not jk.lamb:  # Its ratio joins the elements.
         params[2, 32:] = clean[2, 32:]

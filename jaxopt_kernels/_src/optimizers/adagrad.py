@@ -38,7 +38,9 @@ class Adagrad(IdlingRule):
     root: RootScaling
 
     def slots(self) -> dict[str, Slot]:
-        return {"sum_of_squares": Slot(self._sum_of_squares, self.initial, squares=True, by_row=True)}
+        return {
+            "sum_of_squares": Slot(self._sum_of_squares, self.initial, squares=True, by_row=True)
+        }
 
     def change(self, leaf: Leaf) -> jax.Array:
         return -leaf.lr * self.root.scaled(leaf.plus_decay(leaf.grad), leaf.slots["sum_of_squares"])

@@ -67,7 +67,7 @@ def decode_signed(codes: jax.Array, ranges: jax.Array) -> jax.Array:
 
 
 def encode_directions(x: jax.Array, noise: jax.Array, squares: jax.Array) -> Encoded:
-    """Even steps of x / √squares: the error is a share of Adam's step, whatever the gradient's size.
+    """Even steps of x / √squares: the error is a share of Adam's step, however large x is.
 
     `squares` must be as they are stored. The range is the largest quotient, rounded up to bfloat16.
     """

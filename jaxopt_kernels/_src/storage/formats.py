@@ -141,7 +141,7 @@ class Split(Format):
         return cls(_moving_as(array, values), (bits >> dropped).astype(dtype))
 
     def load(self) -> jax.Array:
-        """Beside 0 or infinity, a rest would reach into the NaNs, so there it counts for nothing."""
+        """Beside 0 or infinity, a rest would reach into the NaNs, so there it does not count."""
         array = sharded_like(self.array, self.rest)
         high = _bits(array).astype(np.int32)
         rest = self.rest.astype(np.int32) << (16 - jnp.iinfo(self.rest.dtype).bits)

@@ -23,6 +23,7 @@ from jaxopt_kernels._src.sparse_grad import ordering
 from jaxopt_kernels._src.step import members, norms, skipping
 from jaxopt_kernels._src.step.norms import Norm
 from jaxopt_kernels._src.step.stepper import Call
+from jaxopt_kernels._src.storage.blocks import Blocks
 from jaxopt_kernels._src.tables.catch_up import CatchingUp
 from jaxopt_kernels._src.trainer.backward import ByLeaf, Taker, never, with_layer
 from jaxopt_kernels._src.trainer.plan import Plan
@@ -122,7 +123,7 @@ class EarlyStep(Taker):
             self.norms.append(jax.tree.map(jnp.sum, found.norm))
 
 
-def _put_after_kernels(held: ByLeaf, slices: ByLeaf, layer: jax.Array, wait: jax.Array) -> ByLeaf:
+def _put_after_kernels(held: PyTree, slices: PyTree, layer: jax.Array, wait: jax.Array) -> PyTree:
     """A kernel's results lie in memory, so these are plain copies, whose index waits."""
     return with_layer(held, slices, layer + wait.astype(layer.dtype))
 
@@ -131,6 +132,9 @@ def _put_in_turn(held: ByLeaf, slices: ByLeaf, layer: jax.Array, wait: jax.Array
     """XLA fuses the step into each write. A weight reads its slots, and a slot the earlier ones."""
     new = {}
     for i, stacks in held.items():
+        if any(isinstance(x, Blocks) for x in stacks[1]):  # Codes and ranges read each other.
+            new[i] = _put_after_kernels(stacks, _written_out(slices[i], wait), layer, wait)
+            continue
         (arrays, structure), parts = jax.tree.flatten(stacks), jax.tree.leaves(slices[i])
         count, flag = len(jax.tree.leaves(stacks[0])), wait
         for k in [*range(count), *reversed(range(count, len(arrays)))]:
@@ -138,6 +142,15 @@ def _put_in_turn(held: ByLeaf, slices: ByLeaf, layer: jax.Array, wait: jax.Array
             flag = never(arrays[k])
         new[i] = jax.tree.unflatten(structure, arrays)
     return new
+
+
+def _written_out(tree: PyTree, false: jax.Array) -> PyTree:
+    """The arrays, which XLA must put in memory. Its CPU code heeds no barrier, but does a loop."""
+
+    def through_a_loop(tree: PyTree) -> PyTree:
+        return lax.while_loop(lambda _: false, optax.tree.zeros_like, tree)
+
+    return lax.platform_dependent(tree, cpu=through_a_loop, default=lax.optimization_barrier)
 
 
 def _sliced(leaf: StoredLeaf, stack: StoredLeaf, layer: jax.Array) -> _Layer:

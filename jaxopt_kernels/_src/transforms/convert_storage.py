@@ -172,4 +172,6 @@ def _shapes(slots: dict[str, dict[Path, Any]]) -> set[tuple[str, tuple[int, ...]
 @functools.partial(jax.jit, static_argnums=1)
 def _recoded(slots: tuple[Format, ...], dtypes: tuple[np.dtype, ...]) -> Any:
     is_kept = all(x.array.dtype == dtype for x, dtype in zip(slots, dtypes, strict=True))
-    return jax.tree.map(jnp.copy, slots if is_kept else blocks.made_of(blocks.loaded(slots), dtypes))
+    return jax.tree.map(
+        jnp.copy, slots if is_kept else blocks.made_of(blocks.loaded(slots), dtypes)
+    )
