@@ -160,7 +160,8 @@ T* TileWalk<T>::Load(const Storage& storage, T* buffer) {
 // Sets each of the tile's elements to value(i). A format that has no use for noise makes none.
 template <typename T>
 template <typename Format, typename Value>
-void TileWalk<T>::Store(const Arrays<Format> arrays, uint32_t noise_factor, const Value value) const {
+void TileWalk<T>::Store(const Arrays<Format> arrays, uint32_t noise_factor,
+                        const Value value) const {
   ForEach(size_, [=, hashes = hashes_](int64_t i) {
     arrays.Set(i, Format::Store(value(i), hashes[i] * noise_factor));
   });
@@ -195,7 +196,10 @@ const T* TileWalk<T>::Spread() {
 template <typename T>
 void TileWalk<T>::AskAhead() {
   Ahead* stream = tile_.ahead;
-  auto ask = [&](const void* array, int64_t bytes) { *stream++ = Ahead::Of(array, bytes, at_); };
+  auto ask = [&](const void* array, int64_t bytes) {
+    *stream++ =
+        Ahead::Of(array, bytes, at_ + (bytes == sizeof(T) && is_plain_ ? kNearAhead : kTileSize));
+  };
   const Storage& param = leaf_.param;
   if (pass_.reads_param) ask(param.first, param.first_bytes);
   for (int k = 0; k < leaf_.element_slots; ++k)

@@ -9,15 +9,16 @@ namespace jk {
 
 // Small enough that the processor overlaps the loops over one tile, and so its streams of memory.
 inline constexpr int64_t kTileSize = 512;
-inline constexpr int64_t kPrefetchDistance = kTileSize;
+// An array that is converted is asked for a tile ahead. One that the rule's loop reads where it
+// lies is best asked for later, before the other streams can push it out of the cache again.
+inline constexpr int64_t kNearAhead = 128;
 
 // Where an array will be read soon. That may be past its end, so it is not a pointer.
 struct Ahead {
   uintptr_t address, element_bytes;
 
-  static Ahead Of(const void* array, uintptr_t element_bytes, int64_t at = 0) {
-    return {reinterpret_cast<uintptr_t>(array) + (at + kPrefetchDistance) * element_bytes,
-            element_bytes};
+  static Ahead Of(const void* array, uintptr_t element_bytes, int64_t at = kTileSize) {
+    return {reinterpret_cast<uintptr_t>(array) + at * element_bytes, element_bytes};
   }
 
   // Inlined at once, or GCC would drop the call as having no effect.

@@ -69,8 +69,8 @@ class StoredPack {
   // Stores value(the format, e) as element e, with the noise of the leaf's elements from `element`
   // on. A format that has no use for noise makes none.
   template <typename Value>
-  static JK_DEVICE void Store(const Storage& storage, int64_t at, uint32_t key,
-                              const Runs& runs, int64_t element, const Value& value) {
+  static JK_DEVICE void Store(const Storage& storage, int64_t at, uint32_t key, const Runs& runs,
+                              int64_t element, const Value& value) {
     WithFormat(storage, [&](auto format) {
       const uint32_t index = runs.IndexInWhole(element);
       decltype(format) x[V];

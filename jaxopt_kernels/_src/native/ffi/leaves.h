@@ -135,9 +135,9 @@ struct Leaf : LeafArrays {
     const Floats ranges = call.Input(ffi::U16, call.NextSize());
     call.Overwrite(codes), call.Overwrite(ranges);
     slots[k] = Storage(codes, NoiseFactor(1 + k)), slots[k].second = ranges.data;
-    slots[k].kind = has_squares                                 ? Storage::kSquares
+    slots[k].kind = has_squares                               ? Storage::kSquares
                     : !is_last && call.NextDtype() == ffi::U8 ? Storage::kDirections
-                                                                : Storage::kSigned;
+                                                              : Storage::kSigned;
     const int64_t own = ranges.size ? size() / (ranges.size / in_line) : row_size;
     const bool fits = own >= kShortestLine && row_size % own == 0 && (!k || own == line) &&
                       size() / own * ((own + kBlockSize - 1) / kBlockSize) == ranges.size;

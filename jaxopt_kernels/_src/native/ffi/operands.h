@@ -17,7 +17,8 @@ class Operands {
 
   bool HasNext() const { return next_arg_ < args_.size() && error_.success(); }
 
-  // The next operand's size and dtype, the lengths of its first and last axes, and the size of a row.
+  // The next operand's size and dtype, the lengths of its first and last axes, and the size of a
+  // row.
   int64_t NextSize() const { return Next() ? Next()->element_count() : 0; }
   ffi::DataType NextDtype() const { return Next() ? Next()->element_type() : ffi::F32; }
   int64_t NextRows() const { return NextRank() ? Next()->dimensions()[0] : 1; }

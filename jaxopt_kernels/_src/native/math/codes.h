@@ -62,7 +62,8 @@ struct Signed : Steps {
   // From the sum of the Eighths of kBlockSize elements. A short block repeats its last.
   static JK_PORTABLE uint32_t Range(int32_t top, int32_t eighths) {
     const uint32_t base = uint32_t(std::max(eighths / kBlockSize + 8, kTinySize >> kEighth));
-    return Steps::Range(top, base << kEighth, Lifted(top, base << kEighth) - (base << kEighth), 127);
+    return Steps::Range(top, base << kEighth, Lifted(top, base << kEighth) - (base << kEighth),
+                        127);
   }
   JK_PORTABLE int32_t Encode(float x, uint32_t noise) const {
     const int32_t steps = To(Lifted(SizeOf(x), base), noise);
