@@ -87,7 +87,7 @@ docs: $(VENV)/docs.installed
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 
 notebooks: $(call needs,notebooks)
-	$(RUN) -c "from nbclient.cli import main; main()" --timeout=600 notebooks/*.ipynb
+	CUT_DOWN=1 $(RUN) -c "from nbclient.cli import main; main()" --timeout=600 notebooks/*.ipynb
 
 bench: $(call needs,bench)
 	$(RUN) -m benchmarks $(ARGS)

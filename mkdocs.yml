@@ -15,6 +15,7 @@ nav:
   - catching_up.md
   - recommenders.md
   - precision.md
+  - formats.md
   - layers.md
   - frameworks.md
   - recipes.md
@@ -22,6 +23,7 @@ nav:
   - gpu.md
   - scaling.md
   - performance.md
+  - benchmarks/results/cpu_storage.md
   - benchmarks/results/cpu_steps.md
   - benchmarks/results/cpu.md
   - api.md

@@ -44,7 +44,7 @@ def _following_in_torch(make: Callable[..., Any], start: Any, rate: float) -> Ca
 
     def follow(grads: Any) -> Any:
         for param, grad in zip(params, jax.tree.leaves(grads), strict=True):
-            param.grad = pytorch.tensor(np.float32(grad))
+            param.grad = pytorch.tensor(np.array(grad, np.float32))
         optimizer.step()
         return lambda: [x.detach().numpy() for x in params]
 
@@ -76,7 +76,9 @@ def _real_gradients() -> Findings:
         ends = {name: follow(grads) for name, follow in (others | peers).items()}
     moved = _flat(params) - _flat(start)
     errors = {name: _flat(end()) - _flat(params) for name, end in ends.items()}
-    distance = {name: np.linalg.norm(x) / np.linalg.norm(moved) for name, x in errors.items()}
+    distance = {
+        name: float(np.linalg.norm(x) / np.linalg.norm(moved)) for name, x in errors.items()
+    }
     lines = [["AdamW", "Distance over movement", "Worst weight, over the furthest movement"]]
     for name, error in errors.items():
         lines.append([name, f"{distance[name]:.4f}", f"{abs(error).max() / abs(moved).max():.4f}"])
@@ -175,7 +177,7 @@ def _held_out_losses() -> Findings:
     for name, task in tasks.items():
         exact, ours = ([task(storage, seed) for seed in SEEDS] for storage in (None, FIVE_BYTES))
         lines.append([name, *(", ".join(f"{x:.4f}" for x in own) for own in (exact, ours))])
-        goal, mean = f"{name}: the mean lies among float32's seeds", np.mean(ours)
+        goal, mean = f"{name}: the mean lies among float32's seeds", float(np.mean(ours))
         verdicts.append(outcome(goal, min(exact) <= mean <= max(exact), f"{mean:.4f}"))
     return Findings(lines=lines, verdicts=verdicts)
 

@@ -40,7 +40,7 @@ TREES: dict[str, Shapes] = {
     RESNET: _resnet50(),
     BERT: _bert_base(),
     GPT: _gpt2(),
-    MATRICES: 10 * [(768, 3072)],
+    MATRICES: [(768, 3072) for _ in range(10)],
     HUGE: [(5000, 5000)],
     TINY: 5 * _dense(8, 8),
 }

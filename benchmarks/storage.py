@@ -13,7 +13,7 @@ import optax
 import jaxopt_kernels as jk
 from benchmarks import pytorch, transformer
 from benchmarks.examples import FIVE_BYTES, language_model
-from benchmarks.harness import Study, Workload
+from benchmarks.harness import Study, Workload, jitted
 from benchmarks.headlines import PEAK_MEMORY
 from benchmarks.optimizers import RATE, SIX_BYTES, by_step, jax_contender, our_lamb, torch_runner
 from benchmarks.pytorch import torch
@@ -32,7 +32,7 @@ def _sizes() -> Findings:
         for name, make in [("AdamW", _adamw), ("LAMB", our_lamb)]:
             tx = make(max_grad_norm=1.0, **FIVE_BYTES)
             carry = params, jax.eval_shape(tx.init, params)
-            step = jax.jit(functools.partial(by_step, tx), donate_argnums=0).lower(carry, params)
+            step = jitted(functools.partial(by_step, tx)).lower(carry, params)
             size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(carry))
             temporary = step.compile().memory_analysis().temp_size_in_bytes
             held.append(size / sum(map(math.prod, TREES[tree])))

@@ -17,6 +17,7 @@ import jaxopt_kernels as jk
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 import digits
+import language_model as language_model
 import word_vectors as word_vectors
 
 WIDTHS = (64, 64, 64, 10)

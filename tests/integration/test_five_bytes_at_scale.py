@@ -93,6 +93,8 @@ def test_a_checkpoint_restores_onto_another_mesh(kind, tmp_path):
     back = jk.convert_storage(tx, wide[1], wide[0], jnp.bfloat16)
     assert_close(jk.master_params(*back[::-1]), wide[0], 0)
     assert all(len(x.devices()) == 2 for x in jax.tree.leaves(back))
+    for x, codes, param in zip(wide[1].trace, back[1].trace.codes, target, strict=True):
+        assert all(own.sharding.is_equivalent_to(param.sharding, x.ndim) for own in (x, codes))
     step(back, target)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax import serialization
-from saved.write import CASES, FILES, FOLDER, OptimizerCase
+from saved.write import CASES, FILES, FOLDER, BlocksCase, OptimizerCase
 from support import assert_close, assert_same_bits, each_backend, minus
 
 import jaxopt_kernels as jk
@@ -43,6 +43,12 @@ def test_it_loads_whole_and_steps_as_it_did(name, backend):
     assert_same_bits(serialization.to_state_dict(run), saved["run"])
 
     stepped = jax.jit(case.step, static_argnums=2)(run, saved["input"], backend)
+    if isinstance(case, BlocksCase):  # The last bit of the arithmetic can tip an integer.
+        expected = serialization.from_state_dict(run, saved["next"])
+        before, now, then = map(case.in_float32, (run, stepped, expected))
+        assert_close(minus(now[0], before[0]), minus(then[0], before[0]), 1e-3)
+        assert_close(now[1], then[1], 0.05)
+        return
     stepped = serialization.to_state_dict(stepped)
     assert_close(minus(stepped, saved["run"]), minus(saved["next"], saved["run"]), 1e-4)
 

@@ -41,6 +41,13 @@ class OptimizerCase:
 class BlocksCase(OptimizerCase):
     """Its leaves have whole blocks, a short one, blocks over two axes, and none."""
 
+    def __init__(self, optimizer, master_dtype, **options):
+        super().__init__(optimizer, state_dtype=jnp.int8, master_dtype=master_dtype, **options)
+        self.wide = optimizer(0.1, **options)
+
+    def in_float32(self, run):
+        return jk.convert_storage(self.wide, run["state"], run["params"], jnp.float32)
+
     def draw(self, rng):
         shapes = {"bias": 3, "conv": (2, 5, 3), "ragged": (2, 40), "w": (2, 64)}
         return {name: np.asarray(rng.normal(size=s), jnp.bfloat16) for name, s in shapes.items()}
@@ -131,9 +138,9 @@ CASES = {
     "catch_up_momentum": CatchUpCase(jk.momentum, weight_decay=0.01),
     "catch_up_rmsprop": CatchUpCase(jk.rmsprop, centered=True, momentum=0.9),
     "trainer": TrainerCase(),
-    "adamw_five_bytes": BlocksCase(jk.adamw, state_dtype=jnp.int8, master_dtype=jnp.int8),
+    "adamw_five_bytes": BlocksCase(jk.adamw, jnp.int8),
     "rmsprop_int8_state_int16_masters": BlocksCase(
-        jk.rmsprop, centered=True, momentum=0.9, state_dtype=jnp.int8, master_dtype=jnp.int16
+        jk.rmsprop, jnp.int16, centered=True, momentum=0.9
     ),
 }
 FILES = {

@@ -87,25 +87,42 @@ def test_inside_wrappers_with_a_dtype_for_each_leaf():
     assert_close(jk.master_params(small, narrow), jk.step(make(), tree(2), state, params)[0], 2e-3)
 
 
-def test_a_trainer_s_run_whose_rows_are_behind():
+@pytest.mark.parametrize(
+    ("partition", "tables"), [(jk.partition, {"bias": False, "w": True}), (optax.partition, None)]
+)
+def test_a_trainer_s_run(partition, tables):
+    """It has rows that are behind, or masters that the trainer has put around all of it."""
+
     def loss(params, ids):
         return jnp.sin(jnp.float32(params["w"][ids])).sum() + jnp.float32(params["bias"]).sum()
 
     def make(**options):
-        tx = jk.partition(
-            {"w": jk.adamw(0.01, **options), "bias": optax.adam(0.01)}, {x: x for x in tables}
-        )
+        members = {"w": jk.adamw(0.01, **options), "bias": optax.adam(0.01)}
+        tx = partition(members, {x: x for x in members})
         return tx, jk.trainer(loss, tx, tables=tables)
 
-    tables = {"bias": False, "w": True}
-    (_, wide), (tx, small) = make(), make(**FIVE_BYTES)
-    start = {"bias": jnp.zeros(3, jnp.bfloat16), "w": jnp.zeros((99, 32), jnp.bfloat16)}
-    old = wide.init(start)
+    def after_a_step(trainer, run):
+        return optax.tree.cast(trainer.params(trainer.step(run, np.array([1]))[0]), jnp.float32)
+
+    (wide_tx, wide), (tx, small) = make(), make(**FIVE_BYTES)
+    old = wide.init({"bias": jnp.zeros(3, jnp.bfloat16), "w": jnp.zeros((99, 32), jnp.bfloat16)})
     for row in (1, 2, 3):
         old, _ = wide.step(old, np.array([row]))
-    params, state = jk.convert_storage(tx, old.opt_state, old.stored_params)
-    new = small.step(small.init(params, opt_state=state), np.array([1]))[0]
-    assert_close(small.params(new), wide.params(wide.step(old, np.array([1]))[0]), 0.01)
+    new = small.init(old.stored_params, opt_state=old.opt_state)
+    assert sum(x.nbytes for x in jax.tree.leaves(new) if x.shape[:1] == (99,)) < 5.3 * 99 * 32
+    params, state = jk.convert_storage(wide_tx, new.opt_state, new.stored_params, jnp.float32)
+    in_float32 = wide.init(params, opt_state=state)
+    params, state = jk.convert_storage(tx, state, params, jnp.bfloat16)
+    back, expected = small.init(params, opt_state=state), after_a_step(wide, old)
+    for trainer, run_ in [(small, new), (wide, in_float32), (small, back)]:
+        assert_close(after_a_step(trainer, run_), expected, 0.01)
+
+
+def test_out_of_mixed_precision():
+    start, tx = optax.tree.cast(tree(0), jnp.bfloat16), jk.adamw(0.1, master_dtype=jnp.int16)
+    params, state = run(jk.mixed_precision(jk.adamw(0.1)), start, [tree(1)], jk.step)
+    new, own = jk.convert_storage(tx, state, params)
+    assert_same_bits((jk.master_params(own, new), own.nu), (state.master, state.inner_state.nu))
 
 
 @pytest.mark.parametrize("storage", ["twelve", "five"])
@@ -139,6 +156,8 @@ def test_a_pytorch_run_is_imported_into_it(storage, frozen):
         (optax.chain(jk.lamb(0.1), jk.momentum(0.1)), None, None, "MomentumState that state has"),
         (jk.lamb(0.1), lambda x: x._asdict(), None, "Restore a checkpoint with the old one's init"),
         (jk.lamb(0.1), lambda x: x._replace(nu=None), None, r"state.nu\['bias'\] is not as tx"),
+        (jk.lamb(0.1), lambda x: x._replace(count=np.zeros(2)), None, "under jax.vmap"),
+        (jk.lamb(0.1), None, {"w": jnp.bfloat16}, "param_dtype must be a dtype, or a prefix"),
         (jk.lamb(0.1), None, jnp.int8, "param_dtype must be bfloat16, float16, float32"),
         (jk.lamb(0.1, **FIVE_BYTES), None, jnp.float16, "serves only bfloat16"),
     ],

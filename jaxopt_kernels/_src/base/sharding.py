@@ -29,6 +29,13 @@ def sharded_like(x: Array, model: ArrayLike) -> Array:
     return jax.reshard(x, (ours if theirs.mesh.empty else theirs).update(spec=theirs.spec))
 
 
+def placed_like(x: jax.Array, model: jax.Array) -> jax.Array:
+    """`sharded_like`, and outside `jit` also on automatic axes and single devices."""
+    if isinstance(model, jax.core.Tracer) or isinstance(x, jax.core.Tracer):
+        return sharded_like(x, model)
+    return jax.device_put(x, model.sharding) if model.committed else x
+
+
 def sharded_like_rows(vector: jax.Array, model: jax.Array) -> jax.Array:
     """The vector with the explicit sharding of the model's axis 0."""
     sharding = jax.typeof(model).sharding

@@ -115,8 +115,7 @@ class Blocks(Format):
 
     def store(self, new: jax.Array, noise: Noise, skip: Skip, *squares: jax.Array) -> Self:
         def kept(new: jax.Array, old: jax.Array) -> jax.Array:
-            by_row = skip is not None and skip.ndim
-            flag = jnp.expand_dims(skip, range(skip.ndim, old.ndim)) if by_row else skip
+            flag = None if skip is None else jnp.expand_dims(skip, range(skip.ndim, old.ndim))
             return unless_skipped(flag, sharded_like(new, old), old)
 
         return jax.tree.map(kept, self.of(new, noise, *squares), self)
@@ -175,11 +174,13 @@ def _refuse_derivative(*_: Any) -> Any:
 
 def kinds_of(dtypes: Sequence[np.dtype]) -> list[type[Blocks] | None]:
     """The format of each of a leaf's slots, or None for one that has floats."""
-    return [
-        Squares if own == np.uint8 else None if own != np.int8
-        else Directions if following == np.uint8 else Signed
-        for own, following in zip(dtypes, [*dtypes[1:], None], strict=False)
-    ]  # fmt: skip
+
+    def kind(k: int) -> type[Blocks] | None:
+        if dtypes[k] != np.int8:
+            return Squares if dtypes[k] == np.uint8 else None
+        return Directions if np.uint8 in dtypes[k + 1 : k + 2] else Signed
+
+    return list(map(kind, range(len(dtypes))))
 
 
 def loaded(slots: Sequence[Format]) -> list[jax.Array]:

@@ -31,6 +31,7 @@ def encode_squares(x: jax.Array, noise: jax.Array) -> Encoded:
     """
     sizes = _sizes(x)
     top, least = sizes.max(-1, keepdims=True), sizes.min(-1, keepdims=True)
+    # At the greatest shift, 255 steps then reach the top, wherever in its eighth that is.
     base = jnp.maximum(least >> _EIGHTH, (top >> _EIGHTH) - 254) << _EIGHTH
     shift = _least_shift(top - base, 255)
     codes = _steps(jnp.maximum(sizes, base) - base, shift, noise)
@@ -49,6 +50,7 @@ def encode_signed(x: jax.Array, noise: jax.Array) -> Encoded:
     """
     sizes = _sizes(x)
     top = sizes.max(-1, keepdims=True)
+    # Counted from 15 octaves below the top, so that 127 steps reach it. Adding 8 doubles the mean.
     eighths = jnp.maximum(sizes >> _EIGHTH, (top >> _EIGHTH) - 120)
     typical = eighths.sum(-1, keepdims=True, dtype=np.int32) // BLOCK
     base = jnp.maximum(typical + 8, _TINY >> _EIGHTH) << _EIGHTH
@@ -122,7 +124,10 @@ def _inverse_root(squares: jax.Array) -> jax.Array:
 
 
 def _gain(ranges: jax.Array, octaves: int) -> jax.Array:
-    """What takes the largest direction to between 116 and 127, and then that many octaves up."""
+    """What takes the largest direction to between 116 and 127, and then that many octaves up.
+
+    Subtracting a float's bits from a constant inverts it to within 9%, without a division.
+    """
     return _floats((0x8268 + (octaves << 7) - jnp.maximum(ranges, _TINY >> 16)) << 16)
 
 

@@ -21,11 +21,17 @@ def master_holders(state: State) -> list[State]:
     return list(filter(holds_masters, jax.tree.leaves(state, holds_masters)))
 
 
+def nested_holders(state: State) -> list[State]:
+    """Also those inside a `mixed_precision`, each after the one that it is in."""
+    nested = ([x, *nested_holders(getattr(x, "inner_state", None))] for x in master_holders(state))
+    return [x for own in nested for x in own]
+
+
 def narrow_paths(tree: PyTree) -> set[Path]:
     return {path for path, x in by_path(tree).items() if is_16_bit(getattr(x, "dtype", None))}
 
 
-def masters_in(state: State, params: Params, fix: str) -> dict[Path, jax.Array]:
+def masters_in(state: State, params: Params, fix: str) -> dict[Path, PyTree]:
     masters = {path: x for own in master_holders(state) for path, x in by_path(own.master).items()}
     leaves, narrow = by_path(params), narrow_paths(params)
     for path, master in masters.items():
@@ -34,7 +40,10 @@ def masters_in(state: State, params: Params, fix: str) -> dict[Path, jax.Array]:
                 f"state has a master of shape {master.shape} for params"
                 f"{jax.tree_util.keystr(path)}, which is not a 16-bit array of that shape. {fix}"
             )
-    return {path: jnp.asarray(x) for path, x in masters.items()}
+    return {
+        path: x if isinstance(x, jax.ShapeDtypeStruct) else jnp.asarray(x)
+        for path, x in masters.items()
+    }
 
 
 def without_masters(state: State, paths: Collection[Path]) -> State:

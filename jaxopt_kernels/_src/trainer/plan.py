@@ -77,7 +77,7 @@ class Plan:
                 "trainer cannot reach its rows. Use jk.partition in place of optax.partition, "
                 "which has the same state, and max_grad_norm in place of a chain that clips."
             )
-        return tx if is_widened or not _needs_masters(tx, params) else mixed_precision(tx)
+        return tx if is_widened else _with_masters(tx, params)
 
     def _catching_up(self, tx: Transformation, params: Params) -> Transformation:
         own, tree = tx.update, ParamTree(params)
@@ -119,15 +119,18 @@ class Plan:
             )
 
 
-def _needs_masters(tx: Transformation, params: Params) -> bool:
+def _with_masters(tx: Transformation, params: Params) -> Transformation:
     """Unless this library's members in it store every 16-bit leaf, and its other state is wide."""
     if not (narrow := narrow_paths(params)):
-        return False
+        return tx
     try:
         state = jax.eval_shape(tx.init, params)
     except TypeError:  # It has refused 16 bits, such as the rates that inject_hyperparams casts.
-        return True
-    if any(is_16_bit(getattr(x, "dtype", None)) for x in jax.tree.leaves(state, holds_masters)):
-        return True
-    stored = {path[k:] for path in by_path(master_holders(state)) for k in range(len(path) + 1)}
-    return not narrow <= stored
+        return mixed_precision(tx)
+    holders, others = master_holders(state), jax.tree.leaves(state, holds_masters)
+    stored = {path[k:] for path in by_path(holders) for k in range(len(path) + 1)}
+    if narrow <= stored and not any(is_16_bit(getattr(x, "dtype", None)) for x in others):
+        return tx
+    # The wrapper takes over the members' masters, so it keeps them as the widest of those would.
+    asked = [x.dtype for own in holders for x in jax.tree.leaves(own.master)]
+    return mixed_precision(tx, master_dtype=max(asked, key=lambda x: x.itemsize, default=None))

@@ -9,17 +9,18 @@ from jax import lax
 from jax.tree_util import keystr
 
 from jaxopt_kernels._src.base.dtypes import compute_dtype
-from jaxopt_kernels._src.base.sharding import sharded_like, with_result_like
+from jaxopt_kernels._src.base.sharding import placed_like, sharded_like, with_result_like
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
 from jaxopt_kernels._src.rows.row_sparse import by_path
 from jaxopt_kernels._src.step.trees import CONVERT_IT, ArrayType
 from jaxopt_kernels._src.storage.formats import Split
-from jaxopt_kernels._src.storage.masters import holds_masters
+from jaxopt_kernels._src.storage.masters import holds_masters, nested_holders
 from jaxopt_kernels._src.storage.rounding import NEAREST
 from jaxopt_kernels._src.tables.catch_up import catch_up
 from jaxopt_kernels._src.tables.state import CatchUpState
 from jaxopt_kernels._src.trainer.plan import Plan
 from jaxopt_kernels._src.trainer.tables import may_be_behind
+from jaxopt_kernels._src.transforms.convert_storage import convert_storage
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecisionState
 
 _OTHER_STATE = (
@@ -63,12 +64,23 @@ def _type(x: Any) -> Any:
 
 
 def continued(
-    tx: optax.GradientTransformation, fresh: State, state: State, params: Params
+    tx: optax.GradientTransformation, plan: Plan, fresh: State, state: State, params: Params
 ) -> tuple[Params, State]:
     """The params and the state of a loop around `tx`, with the state in the form of `fresh`."""
+    if _is_stored_otherwise(state, fresh):
+        params, state = convert_storage(plan.tx, state, params)
     if difference("", state, fresh):
         params, state = without_tables(tx, jax.tree.map(jnp.asarray, state), params)
     return params, _fitted(fresh, state, may_grow=False)
+
+
+def _is_stored_otherwise(state: State, fresh: State) -> bool:
+    def dtypes(own: State) -> set[Any]:
+        fields = {name: x for name, x in own._asdict().items() if name != "inner_state"}
+        return {(path, jnp.result_type(x)) for path, x in by_path(fields).items()}
+
+    old, new = nested_holders(state), nested_holders(fresh)
+    return [*map(type, old)] == [*map(type, new)] and [*map(dtypes, old)] != [*map(dtypes, new)]
 
 
 def without_tables(
@@ -96,7 +108,7 @@ def replaced(old: Params, new: Params) -> Params:
             raise ValueError(
                 f"params{keystr(path)} has shape {x.shape}, but the run's has {before.shape}. {fix}"
             )
-        return _placed_like(own_copy(x.astype(before.dtype)), before)
+        return placed_like(own_copy(x.astype(before.dtype)), before)
 
     return jax.tree.map_with_path(stored, new)
 
@@ -107,7 +119,7 @@ def carried_over(fresh: State, state: State, *, old: Params, new: Params, given:
 
     def edited(path: Path, copy: jax.Array) -> jax.Array:
         is_rest = copy.dtype.kind == "i"
-        value = _placed_like(wide[path].astype(compute_dtype() if is_rest else copy.dtype), copy)
+        value = placed_like(wide[path].astype(compute_dtype() if is_rest else copy.dtype), copy)
         is_unchanged = sharded_like(_extended(before[path], after[path]), copy) == value
         if is_rest:  # At a tie the cast may have rounded down, and the rest cannot quite reach.
             split = Split.of(value, copy.dtype, NEAREST)
@@ -209,15 +221,9 @@ def _extends(new: jax.Array, old: jax.Array) -> bool:
 
 def _extended(old: jax.Array, new: jax.Array) -> jax.Array:
     """`old`, followed by the further rows of `new`, in a buffer of its own, placed as `new`."""
-    old = _placed_like(old, new)
+    old = placed_like(old, new)
     if old.shape == new.shape:
         return own_copy(old)
     start = (0,) * new.ndim
     whole = with_result_like(new, lambda x, y: lax.dynamic_update_slice(x, y, start), new, old)
-    return _placed_like(whole, new)
-
-
-def _placed_like(x: jax.Array, model: jax.Array) -> jax.Array:
-    if isinstance(model, jax.core.Tracer) or isinstance(x, jax.core.Tracer):
-        return sharded_like(x, model)
-    return jax.device_put(x, model.sharding) if model.committed else x
+    return placed_like(whole, new)

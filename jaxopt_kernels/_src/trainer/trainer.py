@@ -138,6 +138,7 @@ class Trainer:
             params: A pytree of floating-point arrays. The run is sharded as they are.
             model_state: With `has_state`, the model's other arrays, such as running statistics.
             opt_state: To continue a loop around `tx`, its state; or that of another trainer's run.
+                It is converted if `tx` stores it in another way.
         """
         if self._loss.has_state != (model_state is not None):
             raise ValueError(
@@ -145,9 +146,10 @@ class Trainer:
                 "and return that state; or pass neither, and name opt_state= by its keyword."
             )
         params, model_state = jax.tree.map(states.own_copy, (_checked(params), model_state))
-        state = states.initial(self._plan(params).tx, params)
+        plan = self._plan(params)
+        state = states.initial(plan.tx, params)
         if opt_state is not None:
-            params, state = states.continued(self._tx, state, opt_state, params)
+            params, state = states.continued(self._tx, plan, state, opt_state, params)
         return beside(params, TrainerState(params, state, model_state))
 
     def step(

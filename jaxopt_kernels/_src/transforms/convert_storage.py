@@ -1,7 +1,7 @@
 """Moving a run from one way of storing its weights and state to another."""
 
 import functools
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,15 +10,20 @@ import numpy as np
 import optax
 from jax.tree_util import keystr
 
-from jaxopt_kernels._src.base.dtypes import is_16_bit
-from jaxopt_kernels._src.base.sharding import beside
+from jaxopt_kernels._src.base.sharding import beside, placed_like
 from jaxopt_kernels._src.base.types import Params, Path, PyTree, State
 from jaxopt_kernels._src.engine.state import slot_names
 from jaxopt_kernels._src.rows.row_sparse import by_path
+from jaxopt_kernels._src.step.trees import float_leaf
 from jaxopt_kernels._src.storage import blocks
 from jaxopt_kernels._src.storage.blocks import Quantized, like_params
 from jaxopt_kernels._src.storage.formats import Format, Mastered, Plain, Split
-from jaxopt_kernels._src.storage.masters import holds_masters, master_holders, masters_in
+from jaxopt_kernels._src.storage.masters import (
+    holds_masters,
+    master_holders,
+    masters_in,
+    nested_holders,
+)
 from jaxopt_kernels._src.storage.precision import Precision
 from jaxopt_kernels._src.storage.rounding import NEAREST
 from jaxopt_kernels._src.transforms.mixed_precision import MixedPrecisionState
@@ -39,7 +44,7 @@ def convert_storage(
 
     Args:
         tx: The transformation to go on with. It may differ from the old one in `state_dtype`,
-            `master_dtype` and `master_weights`.
+            `master_dtype` and `master_weights`, and may lack a `mixed_precision`.
         state: The old transformation's state, or a trainer's `run.opt_state`.
         params: The params that this state steps, or that trainer's `run.stored_params`.
         param_dtype: The new dtype of every real floating-point leaf, or a pytree (or prefix) of
@@ -63,68 +68,63 @@ def convert_storage(
             "state holds no state of a jaxopt_kernels optimizer or of mixed_precision. The order "
             f"is convert_storage(tx, state, params). {_SAME_RUN}"
         )
-    masters = masters_in(state, params, "Pass the params that this state steps.")
-    arrays, types = by_path(params), _cast_types(params, param_dtype)
-    old = {at: Precision().format_of(jnp.asarray(x), masters.get(at)) for at, x in arrays.items()}
-    needed = list(_holders(jax.eval_shape(tx.init, types)))
-    by_type, weights = by_path(types), dict[Path, jax.Array]()
-
-    def master(path: Path, like: jax.ShapeDtypeStruct) -> jax.Array | None:
-        new = _weight(old[path], by_type[path].dtype, like.dtype)
-        weights[path] = new.array
-        return new.beside
+    if any(np.ndim(own[0]) for own in nested_holders(state)):
+        raise ValueError("state is a stack of states. Call convert_storage under jax.vmap.")
+    types = _cast_types(params, param_dtype)
+    fresh = jax.eval_shape(tx.init, types)
+    weights = _weights(state, params, fresh, types)
+    unmatched = nested_holders(fresh)
 
     def converted(own: State) -> State:
+        """Meets the holders of `state` in the order of `nested_holders`."""
         if not holds_masters(own):
             return jnp.array(own)
         is_wrapper = isinstance(own, MixedPrecisionState)
-        if needed and type(needed[0]) is type(own):
-            like = needed.pop(0)
-        elif is_wrapper:  # A trainer has added it.
-            like = own._replace(master=_still_narrow(own.master, by_type))
-        else:
+        if not (unmatched and type(unmatched[0]) is type(own)):
+            if is_wrapper:
+                return jax.tree.map(converted, own.inner_state, is_leaf=holds_masters)
             raise ValueError(f"state has a {type(own).__name__} that tx has not. {_SAME_RUN}")
+        like = unmatched.pop(0)
         fields = {} if is_wrapper else _slots(own, like)
-        fields["master"] = jax.tree.map_with_path(master, like.master)
+        fields["master"] = jax.tree.map_with_path(
+            lambda path, _: jnp.array(weights[path].beside), like.master
+        )
         others = {name: x for name, x in own._asdict().items() if name not in fields}
         return type(own)(**fields, **jax.tree.map(converted, others, is_leaf=holds_masters))
 
-    def param(path: Path, like: jax.ShapeDtypeStruct) -> jax.Array:
-        return weights[path] if path in weights else _weight(old[path], like.dtype, None).array
-
-    new_state = jax.tree.map(converted, state, is_leaf=holds_masters)
-    if needed:
-        raise ValueError(f"tx has a {type(needed[0]).__name__} that state has not. {_SAME_RUN}")
-    new_params = jax.tree.map_with_path(param, types)
-    return new_params, beside(new_params, new_state)
-
-
-def _holders(state: State) -> Iterator[State]:
-    """In the order in which `convert_storage` meets them."""
-    for own in master_holders(state):
-        yield own
-        yield from _holders(getattr(own, "inner_state", None))
+    state = jax.tree.map(converted, state, is_leaf=holds_masters)
+    if unmatched:
+        raise ValueError(f"tx has a {type(unmatched[0]).__name__} that state has not. {_SAME_RUN}")
+    params = jax.tree.map_with_path(lambda path, _: weights[path].array, types)
+    return params, beside(params, state)
 
 
 def _cast_types(params: Params, param_dtype: PyTree) -> Params:
-    def cast(dtype: Any, part: Params) -> Params:
-        if dtype is not None and not (
-            jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize > 1
-        ):
+    def cast(path: Path, x: Any, dtype: Any) -> jax.ShapeDtypeStruct:
+        if dtype and not (jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize > 1):
             raise TypeError(
                 f"param_dtype must be bfloat16, float16, float32 or float64, got {np.dtype(dtype)}."
             )
+        x = x if hasattr(x, "dtype") else float_leaf("params", path, x)
+        is_cast = dtype and jnp.issubdtype(x.dtype, jnp.floating)
+        return jax.eval_shape(lambda x: x.astype(dtype) if is_cast else x, x)
 
-        def leaf(x: jax.Array) -> jax.Array:
-            return x.astype(dtype) if dtype and jnp.issubdtype(x.dtype, jnp.floating) else x
+    try:
+        dtypes = jax.tree.broadcast(param_dtype, params, lambda x: x is None)
+    except ValueError as error:
+        raise ValueError(f"param_dtype must be a dtype, or a prefix of params: {error}") from None
+    return jax.tree.map_with_path(cast, params, dtypes)
 
-        return jax.eval_shape(lambda part: jax.tree.map(leaf, part), part)
 
-    return jax.tree.map(cast, param_dtype, params, is_leaf=lambda x: x is None)
-
-
-def _still_narrow(masters: PyTree, types: dict[Path, Any]) -> PyTree:
-    return jax.tree.map_with_path(lambda at, x: x if is_16_bit(types[at].dtype) else None, masters)
+def _weights(state: State, params: Params, fresh: State, types: Params) -> dict[Path, Format]:
+    """Each parameter in its new dtype, with the master that `fresh` has for it."""
+    fix = "Pass the params that this state steps, or wrap tx in jk.mixed_precision."
+    old, new = masters_in(state, params, fix), masters_in(fresh, types, fix)
+    weights = {}
+    for (path, x), like in zip(by_path(params).items(), jax.tree.leaves(types), strict=True):
+        weight = Precision().format_of(jnp.asarray(x), old.get(path))
+        weights[path] = _weight(weight, like.dtype, new[path].dtype if path in new else None)
+    return weights
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -155,7 +155,8 @@ def _slots(own: State, like: State) -> dict[str, PyTree]:
     for path in found[names[0]]:
         arrays = [(found[name][path], ranges[name].get(path)) for name in names]
         old = Precision().formats_of(jax.tree.map(jnp.asarray, arrays))
-        new[path] = _recoded(old, tuple(wanted[name][path].dtype for name in names))
+        slots = _recoded(old, tuple(wanted[name][path].dtype for name in names))
+        new[path] = [replace(x, array=placed_like(x.array, old[0].array)) for x in slots]
 
     def field(k: int, tree: PyTree, part: str) -> PyTree:
         if isinstance(tree, Quantized):

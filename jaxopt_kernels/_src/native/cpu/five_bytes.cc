@@ -212,7 +212,11 @@ void StepFiveBytes(int32_t max_isa, const Adam<float>& rule, const Step<float>& 
         Measure(rule, tile, x, *sums);
         continue;
       }
-      moved ? * moved += Move<true>(rule, tile, x) : Move<false>(rule, tile, x);
+      if (moved) {
+        *moved += Move<true>(rule, tile, x);
+      } else {
+        Move<false>(rule, tile, x);
+      }
       StoreWeights(tile, x, key, leaf.runs, at), StoreSquares(tile, x), StoreDirections(tile, x);
     }
   });
