@@ -145,7 +145,7 @@ def _trained(trainer: jk.Trainer, params: Any, batches: Iterator[Any], steps: in
 
 
 def _from_scratch(storage: dict[str, Any] | None, seed: int) -> float:
-    rate = optax.warmup_cosine_decay_schedule(0, 3e-3, 50, 700)
+    rate = optax.warmup_cosine_decay_schedule(0, 1e-3, 50, 700)
     tx = _adamw(rate, max_grad_norm=1.0, seed=seed, **storage or {})
     batches, held_out = language_model.batches(_BYTES, 8, seed)
     start = language_model.untrained(jnp.bfloat16 if storage else jnp.float32, seed)

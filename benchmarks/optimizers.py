@@ -21,7 +21,6 @@ optax_lamb = functools.partial(optax.lamb, RATE, weight_decay=0.01)
 our_lamb = functools.partial(jk.lamb, RATE, weight_decay=0.01, backend=AUTO)
 _optax_sgd, _our_momentum = (functools.partial(f, RATE, 0.9) for f in (optax.sgd, jk.momentum))
 _PARAMS, _GRADS = 0, 1
-SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 
 # The README's optimizer, the same as a chain, and optax's, which is spared the finite check.
 _SCHEDULE = optax.cosine_decay_schedule(RATE, 1000)
@@ -121,15 +120,7 @@ def _lamb(tree: str) -> Workload:
     half = jax_contender(
         tree, "jk.step, bfloat16", our_lamb(), level, how=by_step, dtype=jnp.bfloat16
     )
-    six = jax_contender(
-        tree,
-        "jk.step, six bytes",
-        our_lamb(**SIX_BYTES),
-        Target(1, half.name),
-        how=by_step,
-        dtype=jnp.bfloat16,
-    )
-    return _workload("LAMB", tree, 40, peer, *ours, half, six._replace(computes=None))
+    return _workload("LAMB", tree, 40, peer, *ours, half)
 
 
 def _clipped_lamb(tree: str) -> Workload:

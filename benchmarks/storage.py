@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,14 +12,15 @@ import optax
 import jaxopt_kernels as jk
 from benchmarks import pytorch, transformer
 from benchmarks.examples import FIVE_BYTES, language_model
-from benchmarks.harness import Study, Workload, jitted
+from benchmarks.harness import Contender, Runner, Study, Workload, jitted
 from benchmarks.headlines import PEAK_MEMORY
-from benchmarks.optimizers import RATE, SIX_BYTES, by_step, jax_contender, our_lamb, torch_runner
+from benchmarks.optimizers import RATE, by_step, jax_contender, our_lamb, torch_runner
 from benchmarks.pytorch import torch
 from benchmarks.results import Findings
 from benchmarks.shapes import BERT, GPT, MATRICES, RESNET, TREES
 from benchmarks.targets import Target, outcome
 
+SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 _adamw = functools.partial(jk.adamw, RATE, weight_decay=0.01, backend="native")
 _narrow = functools.partial(jax_contender, how=by_step, dtype=jnp.bfloat16)
 
@@ -47,40 +47,53 @@ def _sizes() -> Findings:
     )
 
 
-def _whole_step(dtype: Any, options: dict[str, Any] | None) -> tuple[int, int, float]:
-    """The bytes of the run, those of the process at its peak, and a step's seconds."""
+_CLIPPED = {"max_grad_norm": 1.0}
+_MASTERS, _FIVE = "`jk.trainer`, bfloat16 with masters", "`jk.trainer`, five bytes"
+# Each has the weights' dtype, and the options of `jk.adamw`, or None for optax.
+_WHOLE_STEPS: dict[str, tuple[Any, dict[str, Any] | None]] = {
+    "optax, float32": (jnp.float32, None),
+    "`jk.trainer`, float32": (jnp.float32, _CLIPPED),
+    _MASTERS: (jnp.bfloat16, _CLIPPED),
+    _FIVE: (jnp.bfloat16, _CLIPPED | FIVE_BYTES),
+    f"{_FIVE}, not clipped": (jnp.bfloat16, FIVE_BYTES),
+}
+_SHAPES = transformer.shapes(24, scanned=True)
+_TRANSFORMER = f"Clipped AdamW on a transformer of {optax.tree.size(_SHAPES) / 1e6:.0f}M"
+
+
+def _whole_step(name: str) -> Runner:
+    dtype, options = _WHOLE_STEPS[name]
     if options is None:
         init, step = language_model.optax_loop(transformer.loss, 1e-3)
     else:
         trainer = jk.trainer(transformer.loss, jk.adamw(1e-3, backend="native", **options))
         init, step = trainer.init, trainer.step
-    run, seconds = init(transformer.weights(transformer.shapes(24, scanned=True), dtype)), []
-    for _ in range(3):
-        start = time.perf_counter()
-        run, _ = jax.block_until_ready(step(run, transformer.tokens(2)))
-        seconds.append(time.perf_counter() - start)
-    return sum(x.nbytes for x in jax.tree.leaves(run)), language_model.peak_bytes(), min(seconds)
+    return transformer.runner(step, init(transformer.weights(_SHAPES, dtype)), examples=2)
+
+
+def _bytes_of(name: str) -> tuple[int, int]:
+    """Those of the run, and those of the process at its peak."""
+    runner = _whole_step(name)
+    for _ in range(2):
+        runner.step()
+    return runner.held_bytes or 0, language_model.peak_bytes()
 
 
 def _peaks() -> Findings:
-    size, clipped = optax.tree.size(transformer.shapes(24, scanned=True)), {"max_grad_norm": 1.0}
-    masters, five = "`jk.trainer`, bfloat16 with masters", "`jk.trainer`, five bytes"
-    rows = {
-        "optax, float32": (jnp.float32, None),
-        "`jk.trainer`, float32": (jnp.float32, clipped),
-        masters: (jnp.bfloat16, clipped),
-        five: (jnp.bfloat16, clipped | FIVE_BYTES),
-        f"{five}, not clipped": (jnp.bfloat16, FIVE_BYTES),
-    }
-    title = f"Clipped AdamW on a transformer of {size / 1e6:.0f}M"
-    lines, peaks = [[title, "Weights and state", "Peak of the process", "Step"]], {}
-    for name, row in rows.items():
-        held, peaks[name], seconds = language_model.in_own_process(_whole_step, *row)
-        figures = f"{held / 1e9:.2f} GB", f"{peaks[name] / 1e9:.2f} GB", f"{seconds:.1f} s"
-        lines.append([name, *figures])
-    saved = (peaks[masters] - peaks[five]) / size
+    found = {name: language_model.in_own_process(_bytes_of, name) for name in _WHOLE_STEPS}
+    lines = [[_TRANSFORMER, "Weights and state", "Peak of the process"]]
+    lines += [[name, *(f"{x / 1e9:.2f} GB" for x in sizes)] for name, sizes in found.items()]
+    saved = (found[_MASTERS][1] - found[_FIVE][1]) / optax.tree.size(_SHAPES)
     goal = "at least 8.5 bytes a parameter below masters"
     return Findings(lines=lines, verdicts=[outcome(goal, saved >= 8.5, f"{saved:.2f}")])
+
+
+def _whole_steps() -> Workload:
+    contenders = [
+        Contender(name, functools.partial(_whole_step, name), computes=None)
+        for name in ("optax, float32", _MASTERS, _FIVE)
+    ]
+    return Workload(_TRANSFORMER, None, contenders, checked_steps=1, rounds=5, wakes=False)
 
 
 def _eight_bit_peers() -> Workload:
@@ -138,6 +151,7 @@ def _case(tree: str, avx2: bool) -> str:
 def workloads() -> Iterator[Workload | Study]:
     yield Study("Weights and state", _sizes)
     yield Study(PEAK_MEMORY, _peaks)
+    yield _whole_steps()
     yield from map(_adamw_by_storage, (False, True))
     yield from map(_lamb_by_storage, (False, True))
     yield from map(_float32_on_avx2, (RESNET, BERT))

@@ -1,11 +1,14 @@
 """A transformer's shapes and loss. Its layers are scanned, or each has leaves of its own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+
+from benchmarks.harness import Runner
 
 WIDTH, HEADS, VOCABULARY, LENGTH = 768, 12, 8192, 128
 _LAYER = {
@@ -66,3 +69,14 @@ def loss(params: Any, tokens: jax.Array) -> jax.Array:
         for layer in layers:
             x = _block(x, layer)
     return optax.softmax_cross_entropy_with_integer_labels(x @ params["output"], tokens).mean()
+
+
+def runner(step: Callable[[Any, jax.Array], tuple[Any, Any]], run: Any, examples: int) -> Runner:
+    """Repeats a step that donates the run, and returns it first."""
+    batch = tokens(examples)
+
+    def blocking_step() -> None:
+        nonlocal run
+        run, _ = jax.block_until_ready(step(run, batch))
+
+    return Runner(blocking_step, held_bytes=sum(x.nbytes for x in jax.tree.leaves(run)))
