@@ -2,6 +2,7 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
+OLD_NVCC ?= build/cuda/bin/nvcc
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix jaxopt_kernels/_src/native/*/,*.cc *.cu *.h))
@@ -26,7 +27,7 @@ endif
 export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 
 .PHONY: demo test test-slow test-stock test-cuda test-versions test-oldest test-newest
-.PHONY: install-oldest install-newest emulators lint docs notebooks bench
+.PHONY: install-oldest install-newest emulators lint docs notebooks bench gpu-report test-old-nvcc
 .NOTPARALLEL:
 
 demo: $(call needs,demo)
@@ -81,7 +82,7 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(filter %.cc %.cu %.h,$(BUILD_INPUTS)) tests/cuda/emulated_device.*
+	$(BIN)/clang-format --dry-run --Werror $(filter %.cc %.cu %.h,$(BUILD_INPUTS)) tests/cuda/emulated_*
 
 docs: $(VENV)/docs.installed
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
@@ -91,6 +92,10 @@ notebooks: $(call needs,notebooks)
 
 bench: $(call needs,bench)
 	$(RUN) -m benchmarks $(ARGS)
+
+# With the packages that PYTHON has, as it must need no network.
+gpu-report:
+	$(FROM_SOURCE) $(PYTHON) -m benchmarks.gpu_report
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -110,13 +115,25 @@ $(VENV)/built: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	@touch $@
 
+STRICT_NVCC := JAXOPT_KERNELS_CUDA=1 \
+  NVCC_APPEND_FLAGS="--Werror=all-warnings -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,--warn-on-local-memory-usage"
+
 $(VENV)/cuda.built: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Building the kernels, with nvcc too ..."
-	JAXOPT_KERNELS_CUDA=1 \
-	  NVCC_APPEND_FLAGS="--Werror=all-warnings -Xcompiler=-Wall,-Wextra -Xptxas=--warn-on-spills,--warn-on-local-memory-usage" \
-	  $(BIN)/python -m pip install --quiet --no-deps --editable .
+	$(STRICT_NVCC) $(BIN)/python -m pip install --quiet --no-deps --editable .
 	@test -f $(NATIVE)/libcuda_kernels.so || ! cat $(NATIVE)/libcuda_kernels.error
 	@touch $(VENV)/built $@
+
+# The oldest toolkit that the manual promises. PyPI's wheels of it have no nvcc.
+$(OLD_NVCC):
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/cuda --channel conda-forge \
+	  cuda-nvcc-impl=12.1 cuda-cudart-static=12.1
+
+# Builds into a folder of its own. CXX=false spares the CPU's kernels, and nvcc does not heed it.
+test-old-nvcc: $(VENV)/test.installed $(OLD_NVCC)
+	$(STRICT_NVCC) CUDACXX=$(abspath $(OLD_NVCC)) CXX=false \
+	  $(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/old-nvcc .
+	@test -f build/old-nvcc/$(NATIVE)/libcuda_kernels.so || ! cat build/old-nvcc/$(NATIVE)/libcuda_kernels.error
 
 EMULATOR_FLAGS := -std=c++17 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing
 build/sanitized/%: EMULATOR_FLAGS += -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -125,7 +142,7 @@ build/plain/%: EMULATOR_FLAGS += -O2
 
 emulators: $(EMULATORS)
 
-$(EMULATORS): $(BUILD_INPUTS) $(wildcard tests/cuda/emulated_device.*) | $(VENV)/test.installed
+$(EMULATORS): $(BUILD_INPUTS) $(wildcard tests/cuda/emulated_*) | $(VENV)/test.installed
 	@echo "Building the CUDA kernels for the CPU ..."
 	@rm -rf $(@D) && mkdir -p $(@D)
 	cd $(@D) && ls -r $(CURDIR)/tests/cuda/*.cc $(CURDIR)/$(NATIVE)/cuda/*.cu | xargs -P 4 -n 1 \

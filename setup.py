@@ -109,7 +109,8 @@ def build_for_cuda(library: Path) -> None:
     code = ",".join([*(f"sm_{number}" for number in generations), "compute_80"])
     # NVIDIA's wheels keep in lib what nvcc looks for in lib64.
     flags = [f"-gencode=arch=compute_80,code=[{code}]", f"-L{Path(nvcc).parents[1] / 'lib'}"]
-    sources = sorted(NATIVE.glob("cuda/*.cu"), key=lambda path: path.stem != "optimizers")
+    slowest = "optimizers", "narrow_loops", "wide_loops"  # They start first.
+    sources = sorted(NATIVE.glob("cuda/*.cu"), key=lambda path: path.stem not in slowest)
     compile_library([nvcc, *COMMON_FLAGS, *CUDA_FLAGS, *flags], sources, library)
 
 

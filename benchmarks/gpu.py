@@ -9,10 +9,11 @@ import optax
 from benchmarks import catching_up, pytorch, sparse, zipf
 from benchmarks.catching_up import CAUGHT_UP, DENSE, LAZY
 from benchmarks.harness import Contender, Workload
+from benchmarks.machine import ON_CPU
 from benchmarks.shapes import BERT
 from benchmarks.targets import FLOOR, PEERS, Target, within
 
-ROWS, WIDTH, BATCH = 10_000_000, 128, 65_536
+ROWS, WIDTH, BATCH = (100_000, 128, 1024) if ON_CPU else (10_000_000, 128, 65_536)
 
 
 def retarget(workload: Workload) -> Workload:

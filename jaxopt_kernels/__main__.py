@@ -21,10 +21,8 @@ def _version(package: str) -> str:
 def _cuda_kernels() -> str:
     if reason := library.why_unavailable("cuda"):
         return f"not available: {reason}"
-    if not (devices := library.devices("cuda")):
+    if not library.devices("cuda"):
         return "built, but JAX has no CUDA device"
-    if (capability := float(devices[0].compute_capability)) < 8:
-        return f"built, but they need compute capability 8.0, and this GPU has {capability}"
     return 'loaded, for backend="native". Try them with --check'
 
 
@@ -65,7 +63,7 @@ def _main() -> None:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="compare the optimizers' kernels with XLA on the default device, and time both",
+        help="compare the optimizers' kernels with XLA on each device, and time both",
     )
     options = parser.parse_args()
     print(_report(), flush=True)

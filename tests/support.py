@@ -28,8 +28,6 @@ BACKENDS = ["xla", NATIVE]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 LAYER_BACKENDS = ["xla", "native" if HAS_CPU_KERNELS else "auto"]
 FACTORIES = [jk.momentum, jk.rmsprop, jk.adagrad, jk.adamw, jk.lamb]
-# For the formats that the CUDA kernels lack. Its ids keep it off the emulator.
-each_cpu_backend = pytest.mark.parametrize("backend", LAYER_BACKENDS, ids=["xla", "kernel"])
 FIVE_BYTES = {"state_dtype": jnp.int8, "master_dtype": jnp.int8}
 each_factory = pytest.mark.parametrize("factory", FACTORIES)
 

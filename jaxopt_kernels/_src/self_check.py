@@ -1,4 +1,4 @@
-"""Runs each kernel of the default device beside XLA, and reports their gap and their times."""
+"""Runs each kernel of the default devices beside XLA, and reports their gap and their times."""
 
 import functools
 import statistics
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._src.base.types import PyTree
@@ -20,6 +21,7 @@ Factory: TypeAlias = Callable[..., optax.GradientTransformation]
 
 _STEPS, _TIMED_STEPS, _RATE = 3, 7, 0.05
 _SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
+_FIVE_BYTES = {"master_dtype": jnp.int8, "state_dtype": jnp.int8}
 
 
 class Case(NamedTuple):
@@ -79,6 +81,19 @@ def _tables(
     return setup
 
 
+def _norms(scale: int, backend: str) -> tuple[Callable[[PyTree, PyTree], PyTree], PyTree, PyTree]:
+    """The norm of the update stands in for the weights."""
+    tx = jk.adamw(_RATE, max_grad_norm=1.0, backend=backend)
+    trainer = jk.trainer(lambda w, x: jnp.sum((w - x) ** 2), tx, norms=True)
+
+    def step(carry: PyTree, x: jax.Array) -> PyTree:
+        run, report = trainer.step(carry[1], x)
+        return report.update_norm, run
+
+    weights, target = (_normal(seed, (scale, 1024)) for seed in (0, 1))
+    return step, (jnp.float32(0), trainer.init(weights)), target
+
+
 def cases(scale: int) -> list[Case]:
     dense, tables = functools.partial(_dense, scale), functools.partial(_tables, scale)
     guarded: dict[str, Any] = {"max_grad_norm": 1.0, "skip_nonfinite": True}
@@ -92,10 +107,16 @@ def cases(scale: int) -> list[Case]:
         Case("LAMB, bfloat16", dense(jk.lamb, "bfloat16"), 5e-3),
         Case("AdamW, float16", dense(jk.adamw, "float16"), 5e-3),
         Case("LAMB, six bytes", dense(jk.lamb, "bfloat16", **_SIX_BYTES), 5e-3),
+        Case("AdamW, five bytes", dense(jk.adamw, "bfloat16", **_FIVE_BYTES), 5e-3),
+        Case("RMSProp, 8-bit state", dense(jk.rmsprop, momentum=0.9, state_dtype=jnp.int8), 5e-3),
+        Case("the trainer's norms", functools.partial(_norms, scale)),
         Case("lazy AdamW, clipped", tables(jk.adamw, max_grad_norm=100.0)),
         Case("lazy AdamW, by update", tables(jk.adamw, fused=False)),
         Case("row-wise Adagrad", tables(jk.adagrad, rowwise_mask=True)),
         Case("LAMB, catching up", tables(jk.lamb, catch_up=True)),
+        Case(
+            "8-bit AdamW, catching up", tables(jk.adamw, catch_up=True, state_dtype=jnp.int8), 5e-3
+        ),
     ]
 
 
@@ -105,39 +126,61 @@ class _Run(NamedTuple):
     seconds: float
 
 
+def _flat(weights: PyTree) -> np.ndarray:
+    return np.concatenate([np.float32(x).ravel() for x in jax.tree.leaves(weights)])
+
+
 def _run(setup: Setup, backend: str) -> _Run:
     step, start, given = setup(backend)
     compiled = jax.jit(step, donate_argnums=0).lower(start, given).compile()
-
-    def flat(weights: PyTree) -> np.ndarray:
-        return np.concatenate([np.float32(x).ravel() for x in jax.tree.leaves(weights)])
-
     ends = []
     for _ in range(2):
         carry = jax.tree.map(jnp.copy, start)
         for _ in range(_STEPS):
             carry = compiled(carry, given)
-        ends.append(flat(carry[0]))
+        ends.append(_flat(carry[0]))
     times = []
     for _ in range(_TIMED_STEPS):
         begin = time.perf_counter()
         carry = jax.block_until_ready(compiled(carry, given))
         times.append(time.perf_counter() - begin)
     return _Run(
-        ends[0] - flat(start[0]), np.array_equal(ends[0], ends[1]), statistics.median(times)
+        ends[0] - _flat(start[0]), np.array_equal(ends[0], ends[1]), statistics.median(times)
     )
+
+
+def _on_each_device(setup: Setup) -> list[np.ndarray]:
+    """How far the weights move when all devices step at once, with a collective between steps."""
+    (step, start, given), mesh = setup("native"), jax.sharding.Mesh(jax.local_devices(), "all")
+
+    def steps(carry: PyTree, given: PyTree) -> PyTree:
+        def step_and_meet(carry: PyTree, _: None) -> PyTree:
+            carry = step(carry, given)
+            own = jax.tree.leaves(carry[0])[0].ravel()[0] + lax.axis_index("all")
+            return lax.optimization_barrier((carry, lax.psum(own, "all")))
+
+        return lax.scan(step_and_meet, carry, length=_STEPS)
+
+    everywhere = jax.jit(jax.shard_map(steps, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()))
+    (weights, _), _ = everywhere(*jax.device_put((start, given), jax.NamedSharding(mesh, jax.P())))
+    copies = zip(*(x.addressable_shards for x in jax.tree.leaves(weights)), strict=True)
+    return [_flat([x.data for x in own]) - _flat(start[0]) for own in copies]
 
 
 def report(cases: list[Case]) -> Iterator[tuple[str, bool]]:
     """Each line of the report, and whether all is well with it."""
+    has_several = jax.local_device_count() > 1
+    if has_several:
+        yield "Each step also runs on all devices at once, between collectives.", True
     yield f"{'step':26}{'gap':>9}{'kernel':>12}{'XLA':>12}", True
     for case in cases:
         try:
             ours, xla = (_run(case.setup, backend) for backend in ("native", "xla"))
+            ends = [ours.moved, *(_on_each_device(case.setup) if has_several else [])]
         except RuntimeError as error:
             yield f"{case.name:26}FAILED: {error}", False
             continue
-        gap = np.linalg.norm(ours.moved - xla.moved) / np.linalg.norm(xla.moved)
+        gap = np.max([np.linalg.norm(x - xla.moved) for x in ends]) / np.linalg.norm(xla.moved)
         fault = None if ours.repeats else "two runs differ"
         if not gap <= case.tolerance:
             fault = f"the gap is over {case.tolerance:g}"

@@ -25,7 +25,7 @@ def test_it_runs_every_kernel_of_a_gpu_and_passes(monkeypatch, capsys):
 
     monkeypatch.setattr(library, "call", recorded)
     assert command._check(scale=16)
-    assert capsys.readouterr().out.count(" ms  ok\n") == 12
+    assert capsys.readouterr().out.count(" ms  ok\n") == 16
     assert set(BUILD.kernels) - library.CPU_ONLY <= called <= set(BUILD.kernels)
 
 

@@ -7,7 +7,6 @@
 #include <sys/mman.h>
 
 #include <atomic>
-#include <cstdlib>
 #include <map>
 #include <vector>
 
@@ -17,7 +16,7 @@
 extern "C" {
 #pragma GCC visibility push(default)
 int64_t jk_emulator_shift_elements = 0, jk_emulator_shift_bytes = 0;
-std::atomic<int64_t> jk_emulator_launches{0};
+std::atomic<int64_t> jk_emulator_launches{0}, jk_emulator_general_launches{0};
 #pragma GCC visibility pop
 }
 
@@ -67,7 +66,7 @@ struct Layout {
 
 class DeviceMemory;
 thread_local const DeviceMemory* current = nullptr;
-thread_local bool reversed = false, between_barriers = false;
+thread_local bool reversed = false;
 
 class DeviceMemory {
  public:
@@ -132,21 +131,15 @@ XLA_FFI_Error* Fault(const XLA_FFI_CallFrame& frame, const char* message) {
 
 }  // namespace
 
-OnDevice::OnDevice() {
+OnDevice::OnDevice(const char* kernel_name) {
   jk_emulator_launches += !reversed;
+  jk_emulator_general_launches += !reversed && std::strstr(kernel_name, "AnyFormats");
   if (current) current->Protect(PROT_READ | PROT_WRITE);
 }
 
 OnDevice::~OnDevice() {
   if (current) current->Protect(PROT_NONE);
 }
-
-BetweenBarriers::BetweenBarriers() {
-  if (between_barriers) std::abort();
-  between_barriers = true;
-}
-
-BetweenBarriers::~BetweenBarriers() { between_barriers = false; }
 
 bool IsReversed() { return reversed; }
 

@@ -8,7 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import BUILD, HAS_NATIVE, IS_EMULATED, PLATFORM, assert_close, assert_same_bits, run
+from support import (
+    BUILD,
+    FIVE_BYTES,
+    HAS_NATIVE,
+    IS_EMULATED,
+    NATIVE,
+    OPTIMIZERS,
+    PLATFORM,
+    assert_close,
+    assert_same_bits,
+    each_road,
+    run,
+)
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._src.backend import cuda, library
@@ -27,17 +39,25 @@ def setting(name):
 
 
 @contextlib.contextmanager
-def shifted(unit, count):
-    setting(f"shift_{unit}").value = count
+def emulating(name, value):
+    before, setting(name).value = setting(name).value, value
     try:
         yield
     finally:
-        setting(f"shift_{unit}").value = 0
+        setting(name).value = before
+
+
+def launches_of(function):
+    """Its result, its number of launches, and how many of those were of a general loop."""
+    counters = setting("launches"), setting("general_launches")
+    before = [x.value for x in counters]
+    result = jax.block_until_ready(function())
+    return result, *(x.value - old for x, old in zip(counters, before, strict=True))
 
 
 def runs_of_ids(width):
-    """Runs that start and end on each side of a tile's edge, with sums that are exact."""
-    lengths = [1, 31, 32, 33, 64, 5, 858, 1024, 1023, 1025, 3 * 1024 + 70, 2, 1100]
+    """Runs that start and end on each side of a cut, at each level, with sums that are exact."""
+    lengths = [1, 15, 16, 17, 14, 2, 191, 256, 257, 3326, 4096 + 70, 2, 1100]
     ids = np.repeat([*range(1, 2 * len(lengths) - 1, 2), -1], lengths)
     rng = np.random.default_rng(0)
     ids, values = rng.permutation(ids), rng.integers(-8, 9, (len(ids), width)).astype("f")
@@ -69,6 +89,25 @@ def test_runs_of_any_length_are_summed_whole(width):
     assert_close(by_row, defined)
 
 
+def test_runs_of_random_lengths_are_summed_whole():
+    rng = np.random.default_rng(0)
+    merge = jax.jit(lambda ids, values: operations.merge(RowTerms(ids, values, 40), "native")[1])
+    for _ in range(12):
+        ids = np.int32(rng.choice(40, 4400, p=rng.dirichlet([0.1] * 40)))
+        values, sums = rng.integers(-8, 9, (len(ids), 4)).astype("f"), np.zeros((40, 4), "f")
+        np.add.at(sums, np.unique(ids, return_inverse=True)[1], values)
+        np.testing.assert_array_equal(merge(ids, values), sums)
+
+
+def test_a_table_with_more_rows_than_teams():
+    table, grad = np.zeros((2, 8192 * 8 + 9, 17), "f")
+    grad[[0, -10, -9, -1]] = 1
+    tx = jk.adagrad(
+        1.0, initial_accumulator_value=3.0, eps=0.0, rowwise_mask=True, backend="native"
+    )
+    np.testing.assert_array_equal(run(tx, table, [grad], jk.step)[0], -grad / 2)
+
+
 def test_tables_with_more_rows_than_one_sort_can_tell_apart():
     rows = 2**31 - 2
     grad = jk.RowSparse([rows - 1, 0, -1, rows - 1, 0], [1.0, 1.0, 9.0, 2.0, 3.0], rows)
@@ -76,8 +115,8 @@ def test_tables_with_more_rows_than_one_sort_can_tell_apart():
 
 
 def test_a_leaf_with_more_shares_than_blocks():
-    size = 16384 * 4096 + 4099
-    x = jnp.zeros(size, jnp.bfloat16).at[np.array([0, 5119, 5120, -1])].set(1)
+    size = 8192 * 8192 + 4099
+    x = jnp.zeros(size, jnp.bfloat16).at[np.array([0, 9215, 9216, -1])].set(1)
     assert jk.global_norm(x, backend="native") == 2
 
 
@@ -92,29 +131,138 @@ def mixed_step(make, **options):
 
 
 @needs_emulator
-@pytest.mark.parametrize("options", [{}, SIX_BYTES], ids=["masters", "six_bytes"])
+@pytest.mark.parametrize(
+    "options", [{}, SIX_BYTES, {"state_dtype": jnp.int8}], ids=["masters", "six_bytes", "int8"]
+)
 def test_buffers_too_misaligned_for_packs_give_the_same_bits(options):
     step = mixed_step(jk.adamw, skip_nonfinite=True, **options)
     expected = step()
     for count in (1, 2):
-        with shifted("elements", count):
+        with emulating("shift_elements", count):
             assert_same_bits(step(), expected)
 
 
 @needs_emulator
 def test_a_buffer_that_splits_an_element_is_refused():
     step = mixed_step(jk.adamw)
-    with shifted("bytes", 1), pytest.raises(jax.errors.JaxRuntimeError, match="not aligned"):
+    with (
+        emulating("shift_bytes", 1),
+        pytest.raises(jax.errors.JaxRuntimeError, match="not aligned"),
+    ):
         step()
 
 
 @needs_emulator
-@pytest.mark.parametrize(("make", "launches"), [(jk.momentum, 2), (jk.lamb, 3)])
+@pytest.mark.parametrize(
+    ("make", "launches"),
+    [(jk.adamw, 1), (functools.partial(jk.adagrad, rowwise_mask=True), 1), (jk.lamb, 3)],
+)
 def test_launches_do_not_grow_with_the_leaves(make, launches):
-    tx, params = make(0.1, max_grad_norm=1.0, backend="native"), [np.ones(5, "f")] * 64
-    before = setting("launches").value
-    jax.block_until_ready(run(tx, params, [params], jk.step))
-    assert setting("launches").value - before == 2 + launches
+    tx, params = make(0.1, max_grad_norm=1.0, backend="native"), [np.ones((2, 4), "f")] * 64
+    assert launches_of(lambda: run(tx, params, [params], jk.step))[1] == 2 + launches
+
+
+# The dtypes of the params and of the gradients, and the options.
+COMMON_STORAGES = {
+    "float32": ("float32", "float32", {}),
+    "narrow_gradients": ("float32", "bfloat16", {}),
+    "masters": ("bfloat16", "bfloat16", {}),
+    "six_bytes": ("bfloat16", "bfloat16", SIX_BYTES),
+    "five_bytes": ("bfloat16", "bfloat16", FIVE_BYTES),
+    "five_bytes_summed": ("bfloat16", "float32", FIVE_BYTES),
+}
+RULES = {name: make for name, make in OPTIMIZERS.items() if name.endswith(NATIVE)} | {
+    "velocity": functools.partial(jk.rmsprop, momentum=0.9, backend="native"),
+    "mean": functools.partial(jk.rmsprop, centered=True, backend="native"),
+    # Each loop adds up a ratio in its own order.
+    "lamb_native": functools.partial(jk.lamb, max_trust_ratio=2.0**-8, backend="native"),
+}
+
+
+@needs_emulator
+@pytest.mark.parametrize("storage", COMMON_STORAGES.values(), ids=COMMON_STORAGES)
+@pytest.mark.parametrize("make", RULES.values(), ids=RULES)
+def test_each_common_storage_has_a_loop_with_the_general_one_s_bits(make, storage):
+    dtype, grad_dtype, options = storage
+    params, *grads = np.random.default_rng(0).normal(size=(3, 90, 96))
+    params, grads = jnp.asarray(params, dtype), jnp.asarray(np.array(grads), grad_dtype)
+    tx = make(0.1, **options)
+    step, start = jax.jit(functools.partial(jk.step, tx)), tx.init(params)
+
+    def two_steps():
+        return step(grads[1], *step(grads[0], start, params)[::-1])
+
+    own, launches, general = launches_of(two_steps)
+    assert launches and not general
+    with emulating("shift_elements", 1):
+        misaligned, _, general = launches_of(two_steps)
+    assert general
+    assert_same_bits(own, misaligned)
+
+
+@needs_emulator
+@pytest.mark.parametrize(
+    ("make", "catch_up"),
+    [(jk.adamw, True), (jk.lamb, None), (functools.partial(jk.adagrad, rowwise_mask=True), None)],
+)
+def test_float32_rows_have_loops_of_their_own(make, catch_up):
+    table, grad = jnp.ones((50, 128)), jk.RowSparse([3, 9, 3], jnp.ones((3, 128)), 50)
+    tx = jk.lazy_rows(make(0.1, max_grad_norm=1.0, backend="native"), catch_up=catch_up)
+    _, launches, general = launches_of(lambda: run(tx, table, [grad, grad], jk.step))
+    assert launches and not general
+
+
+@each_road
+@pytest.mark.parametrize("row", [(64,), (40,), (9,), (3, 35), (1100,)], ids=str)
+def test_listed_rows_get_the_codes_that_dense_ones_do(row, step):
+    rng = np.random.default_rng(0)
+    table, *grads = jnp.asarray(rng.normal(size=(3, 37, *row)), jnp.bfloat16)
+    order = rng.permutation(37)
+    listed = [jk.RowSparse(order, x[order], 37) for x in grads]
+    tx = jk.adamw(0.1, backend="native", **FIVE_BYTES)
+    dense = run(tx, table, grads, step)
+    assert_same_bits(run(tx, table, listed, step), dense)
+    assert_same_bits(*map(jax.tree.leaves, (run(jk.lazy_rows(tx), table, listed, step), dense)))
+
+
+UNFIT_MACHINES = [
+    ("driver", 0, "no NVIDIA driver"),
+    ("driver", 11080, r"driver for CUDA 13\.0, and this one is for 11\.8\. Update it\."),
+    ("driver", 12040, r"this one is for 12\.4\. Update it, or reinstall with CUDACXX"),
+    ("capability", 75, r"compute capability 8\.0, and GPU 0 has 7\.5"),
+    ("lacks_code", 1, "no kernel image.*CUDAARCHS"),
+]
+
+
+@needs_emulator
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize(("name", "value", "cause"), UNFIT_MACHINES)
+def test_an_unfit_machine_runs_xla_or_raises_before_anything_is_donated(
+    monkeypatch, platform, name, value, cause
+):
+    """The CPU runs the step. For CUDA it is lowered, which takes the path that a GPU's does."""
+    monkeypatch.setitem(library.BUILDS, platform, BUILD._replace(remedy=cause))  # Not yet loaded.
+    monkeypatch.setattr(library, "devices", lambda _: jax.devices())
+    params, grads = jnp.ones(8), jnp.ones(8)
+
+    def lowered(backend):
+        tx = jk.momentum(0.5, backend=backend)
+        step = jax.jit(lambda params: jk.step(tx, grads, tx.init(params), params), donate_argnums=0)
+        return step.trace(params).lower(lowering_platforms=(platform,))
+
+    with emulating(name, value):
+        with pytest.raises(RuntimeError, match=cause):
+            lowered("native").compile()(params)
+        assert not params.is_deleted()
+        assert "@jk_" not in lowered("auto").as_text()
+        if platform == "cpu":
+            np.testing.assert_array_equal(lowered("auto").compile()(params)[0], 0.5)
+
+
+@needs_emulator
+def test_each_device_has_the_kernels_before_any_is_launched():
+    """The emulator refuses to launch one that was not loaded."""
+    assert setting("loaded_devices").value == 2 ** jax.local_device_count() - 1
 
 
 def test_too_little_scratch_is_refused(monkeypatch):

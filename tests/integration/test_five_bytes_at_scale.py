@@ -14,7 +14,7 @@ from support import (
     FIVE_BYTES,
     assert_close,
     assert_same_bits,
-    each_cpu_backend,
+    each_backend,
     each_road,
     minus,
     run,
@@ -45,10 +45,10 @@ def types(tree):
     return [jax.typeof(x) for x in jax.tree.leaves(tree)]
 
 
-@pytest.mark.quick_only("kernel-step|xla-update_and_apply-Explicit")
+@pytest.mark.quick_only("native-step|xla-update_and_apply-Explicit")
 @each_kind
 @each_road
-@each_cpu_backend
+@each_backend
 def test_the_stored_form_does_not_depend_on_the_sharding(backend, step, kind):
     mesh, tx = make_mesh(kind, a=2, b=2), momentum(backend=backend)
     start, *grads = (placed(FITTING + CUTTING, mesh, seed) for seed in range(3))
@@ -60,7 +60,7 @@ def test_the_stored_form_does_not_depend_on_the_sharding(backend, step, kind):
 
 
 @each_kind
-@each_cpu_backend
+@each_backend
 def test_whole_blocks_stay_on_their_shards(backend, kind):
     params = placed(FITTING, make_mesh(kind, a=2, b=2), 0)
     tx = jk.lamb(0.1, max_grad_norm=1.0, backend=backend, **FIVE_BYTES)
@@ -98,7 +98,7 @@ def test_a_checkpoint_restores_onto_another_mesh(kind, tmp_path):
     step(back, target)
 
 
-@each_cpu_backend
+@each_backend
 def test_under_shard_map_a_split_through_a_block_is_refused(backend, mesh):
     tx = momentum(axis_name="i", backend=backend)
 
@@ -117,7 +117,7 @@ def test_under_shard_map_a_split_through_a_block_is_refused(backend, mesh):
         step((4, 120), P(None, "i"))
 
 
-@each_cpu_backend
+@each_backend
 def test_a_table_that_is_split_by_rows(backend):
     tx = jk.lazy_rows(momentum(backend=backend), catch_up=True)
 
@@ -156,7 +156,7 @@ def wide_start():
     return {name: jnp.asarray(rng.normal(size=s) / 6, jnp.bfloat16) for name, s in shapes.items()}
 
 
-@pytest.mark.quick_only("kernel|xla-early")
+@pytest.mark.quick_only("native|xla-early")
 @pytest.mark.parametrize(
     ("options", "trainer_options"),
     [
@@ -166,7 +166,7 @@ def wide_start():
     ],
     ids=["early", "clipped with a table", "micro-batches"],
 )
-@each_cpu_backend
+@each_backend
 def test_the_trainer_follows_its_float32_state(backend, options, trainer_options):
     start, ends = wide_start(), []
     for storage in (FIVE_BYTES | {"backend": backend}, {}):
@@ -180,7 +180,7 @@ def test_the_trainer_follows_its_float32_state(backend, options, trainer_options
     assert_close(our_norm, norm, 0.02)
 
 
-@each_cpu_backend
+@each_backend
 def test_a_stack_that_is_stepped_by_layer_gets_the_bits_of_the_whole(backend, taken):
     tx, stack = momentum(backend=backend), exact(0, (3, 4, 64))
     grads = [exact(seed, stack.shape) for seed in (1, 2)]
@@ -191,7 +191,7 @@ def test_a_stack_that_is_stepped_by_layer_gets_the_bits_of_the_whole(backend, ta
 
 
 @pytest.mark.stock_xla
-@each_cpu_backend
+@each_backend
 def test_stepping_by_layer_copies_no_stack(backend):
     stack = jax.ShapeDtypeStruct((64, 128, 128), jnp.float32)
     trainer = jk.trainer(

@@ -10,20 +10,16 @@ import pytest
 from devices import collectives, make_mesh, sharded
 from jax import P
 from support import (
-    HAS_CPU_KERNELS,
-    LAYER_BACKENDS,
     assert_close,
     assert_same_bits,
+    each_backend,
     each_road,
-    lowered,
     minus,
     run,
 )
 
 import jaxopt_kernels as jk
 
-# Only the CPU has a kernel for these.
-each_backend = pytest.mark.parametrize("backend", LAYER_BACKENDS)
 SCALES = np.array([0.25, 0, 1, 2])
 SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 PARAMS, *GRADS = np.float32(np.random.default_rng(0).normal(size=(3, 4, 2, 6)))
@@ -95,16 +91,6 @@ def test_a_vector_may_be_a_prefix_a_function_s_result_or_traced():
         assert_close(result, expected)
     injected = optax.inject_hyperparams(jk.momentum)(1.0, lr_scale=SCALES)
     assert_close(run(injected, jnp.zeros(4), [jnp.ones(4)])[0], -SCALES)
-
-
-def test_only_the_cpu_s_kernel_steps_it():
-    def step(backend, params):
-        tx = jk.adamw(0.1, lr_scale=SCALES, backend=backend)
-        return jk.step(tx, params, tx.init(params), params)
-
-    assert ("jk_adamw" in lowered(functools.partial(step, "auto"), PARAMS)) == HAS_CPU_KERNELS
-    with pytest.raises(RuntimeError, match="no kernel"):
-        jax.jit(functools.partial(step, "native")).trace(PARAMS).lower(lowering_platforms=("cuda",))
 
 
 def first_step(grads, params, scales=SCALES, step=jk.step, **options):

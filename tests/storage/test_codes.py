@@ -15,9 +15,10 @@ from saved.write import CASES, FILES
 from support import (
     FIVE_BYTES,
     assert_same_bits,
-    each_cpu_backend,
+    each_backend,
     each_road,
     needs_cpu_kernels,
+    needs_native,
     run,
 )
 
@@ -62,7 +63,8 @@ def hard_numbers(seed, shape):
     return jnp.asarray(np.where(rng.random(shape) < 0.002, odd, numbers), jnp.bfloat16)
 
 
-@needs_cpu_kernels
+@needs_native
+@pytest.mark.kernels
 @pytest.mark.parametrize("gradient_dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize(
     "make",
@@ -124,7 +126,7 @@ def test_the_manual_reads_the_saved_samples(name):
         assert_same_bits(weight, params[leaf])
 
 
-@each_cpu_backend
+@each_backend
 @pytest.mark.parametrize("outlier", [1, 1e4])
 def test_rounding_has_no_bias(backend, outlier):
     block = np.float32(np.random.default_rng(0).normal(size=32)) * np.r_[outlier, [1] * 31]
@@ -140,7 +142,7 @@ def test_rounding_has_no_bias(backend, outlier):
         assert (spacing < 0.3 * np.maximum(abs(expected), 1)).all()
 
 
-@each_cpu_backend
+@each_backend
 def test_squares_that_do_not_change_are_not_rounded_again(backend):
     tx = jk.adagrad(0.1, 0.0, state_dtype=jnp.int8, backend=backend)
     first = jnp.asarray(np.random.default_rng(0).lognormal(0, 2, (50, 40)), jnp.float32)
@@ -149,7 +151,7 @@ def test_squares_that_do_not_change_are_not_rounded_again(backend):
     assert_same_bits(*(read(*map(np.asarray, x.sum_of_squares)) for x in (once, later)))
 
 
-@each_cpu_backend
+@each_backend
 @each_road
 def test_an_int16_master_has_the_bits_of_a_float32_one(backend, step):
     rng = np.random.default_rng(0)
@@ -167,7 +169,7 @@ def test_an_int16_master_has_the_bits_of_a_float32_one(backend, step):
     assert_same_bits(params[2:], whole[2:])
 
 
-@each_cpu_backend
+@each_backend
 @each_road
 def test_steps_below_an_int8_master_s_spacing_count_on_average(backend, step):
     tx, start = jk.momentum(2.0**-19, 0.0, master_dtype=jnp.int8, backend=backend), np.ones(4096)
@@ -176,7 +178,7 @@ def test_steps_below_an_int8_master_s_spacing_count_on_average(backend, step):
     assert (moved % 1 == 0).all() and abs(moved.mean() - 4) < 0.15
 
 
-@each_cpu_backend
+@each_backend
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.int16])
 @pytest.mark.parametrize("rest", [-1, 1])
 def test_an_edited_weight_holds_whatever_its_rest(backend, dtype, rest):
@@ -188,7 +190,7 @@ def test_an_edited_weight_holds_whatever_its_rest(backend, dtype, rest):
     np.testing.assert_array_equal(np.float32(params), np.float32(edited))
 
 
-@each_cpu_backend
+@each_backend
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.int16])
 def test_no_nan_becomes_a_number(backend, dtype):
     nans = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001, 0x7FFF8000]).view(np.float32)

@@ -12,11 +12,12 @@ import pytest
 from flax import serialization
 from support import (
     FIVE_BYTES,
+    IS_EMULATED,
     assert_same_bits,
-    each_cpu_backend,
+    each_backend,
     each_factory,
     each_road,
-    needs_cpu_kernels,
+    needs_native,
     run,
     update_and_apply,
 )
@@ -52,10 +53,10 @@ def distance(ours, expected, start):
     return np.linalg.norm(ours - expected) / np.linalg.norm(expected - flat(start))
 
 
-@pytest.mark.quick_only("kernel-step|xla-update_and_apply-(centered|lamb)")
+@pytest.mark.quick_only("native-step|xla-update_and_apply-(centered|lamb)")
 @each_rule
 @each_road
-@each_cpu_backend
+@each_backend
 def test_it_follows_float32(make, step, backend):
     make = functools.partial(make, 0.01, weight_decay=0.01, max_grad_norm=20.0)
     start, grads = tree(0, 0.1), [tree(i) for i in range(1, 41)]
@@ -99,7 +100,8 @@ def test_where_the_blocks_lie(shape, ranges):
     assert (mu.codes.shape, mu.codes.dtype) == (shape, jnp.int8 if ranges else jnp.float32)
 
 
-@needs_cpu_kernels
+@needs_native
+@pytest.mark.kernels
 @pytest.mark.parametrize("make", [jk.adamw, jk.lamb])
 def test_a_kernel_writes_no_wide_copy(make):
     tx = make(0.1, max_grad_norm=1.0, skip_nonfinite=True, backend="native", **FIVE_BYTES)
@@ -131,10 +133,10 @@ HARD_GRADIENTS = {
 }
 
 
-@pytest.mark.quick_only("kernel-(adamw|momentum-10,|adagrad-a spike)|xla-adamw-10,")
+@pytest.mark.quick_only("native-(adamw|momentum-10,|adagrad-a spike)|xla-adamw-10,")
 @pytest.mark.parametrize("gradient", HARD_GRADIENTS.values(), ids=HARD_GRADIENTS)
 @pytest.mark.parametrize("name", ["adamw", "momentum", "adagrad", "centered"])
-@each_cpu_backend
+@each_backend
 def test_hard_gradients_give_no_long_step(backend, name, gradient):
     ours, expected = (
         steps_of(RULES[name](1.0, backend=backend, state_dtype=x), gradient, 300)[..., 1:]
@@ -145,7 +147,7 @@ def test_hard_gradients_give_no_long_step(backend, name, gradient):
     assert error < (0.15 if name in ("adamw", "adagrad") else 0.3)
 
 
-@each_cpu_backend
+@each_backend
 def test_a_gradient_that_falls_tenfold_gets_its_step_back(backend):
     def gradient(t, noise):
         return jnp.where(IS_FIRST & (t >= 500), 0.1, 1 + 0 * noise)
@@ -156,9 +158,10 @@ def test_a_gradient_that_falls_tenfold_gets_its_step_back(backend):
     assert -late[..., 1:].mean() == pytest.approx(1, abs=0.01)
 
 
-@pytest.mark.quick_only("kernel")
+@pytest.mark.skipif(IS_EMULATED, reason="it takes minutes there")
+@pytest.mark.quick_only("native")
 @pytest.mark.parametrize("make", [jk.adamw, jk.adagrad, jk.momentum])
-@each_cpu_backend
+@each_backend
 def test_100_000_steps_neither_stall_nor_drift(backend, make):
     def gradient(t, noise):
         return (noise + 0.3) * np.geomspace(1, 100, 32, dtype="f")[None]
@@ -173,10 +176,10 @@ def test_100_000_steps_neither_stall_nor_drift(backend, make):
         assert abs(ratios - 1).max() < (0.4 if make is jk.adagrad else 0.1)
 
 
-@pytest.mark.quick_only("kernel-(adamw|centered)-nan|xla-adamw-inf")
+@pytest.mark.quick_only("native-(adamw|centered)-nan|xla-adamw-inf")
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @each_rule
-@each_cpu_backend
+@each_backend
 def test_one_nonfinite_element_is_skipped_or_shows_as_nan(backend, make, bad):
     start, good = tree(0)["w"], tree(1)["w"]
     spoiled, make = good.at[2, 40].set(bad), functools.partial(make, 0.1, backend=backend)
@@ -196,7 +199,7 @@ def test_one_nonfinite_element_is_skipped_or_shows_as_nan(backend, make, bad):
         assert_same_bits(params, clean)
 
 
-@each_cpu_backend
+@each_backend
 def test_a_rate_of_0_keeps_the_bits_of_the_weights(backend):
     tx = jk.adamw(0.1, lr_scale=np.array([0.0, 1.0]), backend=backend, **FIVE_BYTES)
     start = tree(0)["w"].reshape(2, 8, 64)
@@ -286,11 +289,11 @@ def sparse_steps(tx, table, step, count=30, catches_up=False):
     return jk.catch_up(tx, state, table) if catches_up else (table, state)
 
 
-@pytest.mark.quick_only("kernel-step-.*-40|xla-update_and_apply-adamw-64")
+@pytest.mark.quick_only("native-step-.*-40|xla-update_and_apply-adamw-64")
 @pytest.mark.parametrize("width", [40, 64, 550])
 @each_rule
 @each_road
-@each_cpu_backend
+@each_backend
 def test_a_table_that_catches_up_follows_dense_float32(backend, step, make, width):
     start = tree(0, 0.1, {"table": (60, width)})["table"]
     tx = jk.lazy_rows(make(0.01, backend=backend, **FIVE_BYTES), catch_up=True)
@@ -307,7 +310,7 @@ def test_a_table_that_catches_up_follows_dense_float32(backend, step, make, widt
     ],
     ids=["exact", "lazy", "lazy chain"],
 )
-@each_cpu_backend
+@each_backend
 def test_other_sparse_steps(backend, wrap):
     start = tree(0, 0.1, {"table": (60, 40)})["table"]
     ours, expected = (

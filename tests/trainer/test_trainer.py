@@ -24,7 +24,7 @@ from models import (
     start,
     trained,
 )
-from support import HAS_CPU_KERNELS, LAYER_BACKENDS, assert_close, assert_same_bits, minus
+from support import BACKENDS, HAS_CPU_KERNELS, assert_close, assert_same_bits, each_backend, minus
 
 import jaxopt_kernels as jk
 
@@ -251,7 +251,7 @@ MEASURED = {
 }
 
 
-@pytest.mark.parametrize("backend", LAYER_BACKENDS)
+@each_backend
 @pytest.mark.parametrize("name", MEASURED)
 def test_the_norms(name, backend):
     make, options = MEASURED[name]
@@ -268,12 +268,12 @@ def test_the_norms(name, backend):
 @pytest.mark.parametrize(
     "tx",
     [
-        *(jk.adamw(1e-5, weight_decay=0, backend=x, **SIX_BYTES) for x in LAYER_BACKENDS),
+        *(jk.adamw(1e-5, weight_decay=0, backend=x, **SIX_BYTES) for x in BACKENDS),
         jk.adamw(1e-5, weight_decay=0),
         optax.adam(1e-5),
         optax.chain(optax.scale(2.0), jk.adamw(1e-5, weight_decay=0)),
     ],
-    ids=[*LAYER_BACKENDS, "masters", "optax", "chain"],
+    ids=[*BACKENDS, "masters", "optax", "chain"],
 )
 def test_the_norm_of_an_update_is_taken_before_rounding(tx):
     trainer = jk.trainer(lambda p: jnp.float32(p).sum(), tx, norms=True)
@@ -281,7 +281,7 @@ def test_the_norm_of_an_update_is_taken_before_rounding(tx):
     assert_close((report.grad_norm, report.update_norm), (200.0, 2e-3), 1e-4)
 
 
-@pytest.mark.parametrize("backend", LAYER_BACKENDS)
+@each_backend
 @pytest.mark.parametrize(
     "make", [jk.momentum, functools.partial(jk.lamb, eps=1e-9)], ids=["momentum", "lamb"]
 )

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 # As in native/cuda/grid.h and listing.h. A handler refuses scratch that is too small.
-_DENSE_SHARE, _ROW_SHARE, _MOST_BLOCKS_OF_LEAF, _TILE = 4096, 1024, 16384, 32
+_DENSE_SHARE, _MOST_BLOCKS_OF_LEAF, _LEVEL_BITS = 8192, 8192, 4
 _ALIGNMENT, _SUM_BYTES = 16, 8
 
 
@@ -38,18 +38,18 @@ class Work(NamedTuple):
 
 
 def scratch(work: Work, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-    """Room for each block's partial sums, and for the sums of tiles of equal ids."""
+    """Room for each block's partial sums, and for the pieces of runs of equal ids."""
     shares = [math.ceil(size / _DENSE_SHARE) for size in work.sizes]
-    tiles = 0
+    pieces = 0
     for table in work.tables:
-        row_size = math.prod(table.row_shape)
         count = table.num_rows if table.ids is None else len(table.ids)
-        shares.append(math.ceil(count * row_size / _ROW_SHARE))
-        if table.ids is not None:
-            tiles += (count // _TILE + count // _TILE**2) * row_size
+        shares.append(count)  # A block has at least one row.
+        if table.ids is not None and count:
+            cuts = sum((count - 1) >> bits for bits in range(_LEVEL_BITS, 32, _LEVEL_BITS))
+            pieces += 2 * cuts * math.prod(table.row_shape)
     blocks = sum(min(share, _MOST_BLOCKS_OF_LEAF) for share in shares)
-    padding = _ALIGNMENT * (1 + 2 * len(work.tables))
-    size = blocks * work.sums * _SUM_BYTES + tiles * np.dtype(dtype).itemsize + padding
+    padding = _ALIGNMENT * (2 + len(work.tables))
+    size = blocks * work.sums * _SUM_BYTES + pieces * np.dtype(dtype).itemsize + padding
     return jax.ShapeDtypeStruct((size,), np.uint8)
 
 

@@ -4,6 +4,7 @@ import contextvars
 import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -111,12 +112,22 @@ def _register(build: Build) -> str | None:
     try:
         # With the back ends up, a rejected handler raises here and not in some later jnp call.
         jax.local_devices()
+        if build.is_cuda and (reason := _load_onto_gpus(build)):
+            return reason
         for name, address in build.kernels.items():
             handler = jax.ffi.pycapsule(ctypes.CFUNCTYPE(ctypes.c_void_p)(address))
             jax.ffi.register_ffi_target(name, handler, platform=build.xla_platform)
     except (OSError, AttributeError, RuntimeError) as error:
         return f"they could not be loaded: {error}"
     return None
+
+
+def _load_onto_gpus(build: Build) -> str | None:
+    """Returns why one of this process's GPUs cannot run the kernels. See native/cuda/loading.cu."""
+    load = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(("jk_load_kernels", _open(build.path)))
+    own = {device.local_hardware_id for device in devices(build.xla_platform.lower())} - {None}
+    with ThreadPoolExecutor() as pool:  # Loading changes its thread's current GPU.
+        return next((reason.decode() for reason in pool.map(load, own) if reason), None)
 
 
 def instruction_set() -> int:
@@ -147,7 +158,6 @@ def call(
     options: Mapping[str, int | Sequence[int]] | None = None,
     in_place: Mapping[int, int] | None = None,
     work: cuda.Work | None = None,
-    cpu_only: bool = False,
 ) -> list[jax.Array]:
     """The bare call of a kernel. Its C++ side is native/ffi/arguments.h.
 
@@ -161,10 +171,9 @@ def call(
         options: Integers that are fixed when the program is traced.
         in_place: For each operand that a result overwrites, that result's index.
         work: What it goes over, which a GPU must know beforehand.
-        cpu_only: Whether the call asks for something that the CUDA kernel lacks.
     """
     build, count, options = _called.get(), len(results), dict(options or {})
-    if build.is_cuda and (cpu_only or name in CPU_ONLY):
+    if build.is_cuda and name in CPU_ONLY:
         raise MissingKernel(name)
     if build.is_cuda:
         work = work or cuda.Work()

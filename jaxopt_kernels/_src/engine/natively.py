@@ -17,7 +17,7 @@ from jaxopt_kernels._src.base.collectives import axis_names, marked_varying, var
 from jaxopt_kernels._src.base.types import Axes, Scalar, Split
 from jaxopt_kernels._src.engine.leaves import Step, SteppedLeaf, StoredLeaf, Summary
 from jaxopt_kernels._src.rows.terms import values_of
-from jaxopt_kernels._src.storage import formats, rounding
+from jaxopt_kernels._src.storage import rounding
 
 # XLA's compile time grows faster than the square of the number of arrays that one call overwrites.
 MAX_LEAVES = 64
@@ -195,7 +195,7 @@ def call(
 
     salts = [rounding.salt(leaf.path) for leaf in leaves]
     tables = [leaf.terms for leaf in leaves if by_terms]
-    sizes = [leaf.param.size for leaf in leaves if leaf.has_ratio and not by_terms]
+    sizes = [leaf.param.size for leaf in leaves if not by_terms]
     summary, *arrays = library.call(
         kernel,
         operands,
@@ -211,8 +211,7 @@ def call(
             **options,
         },
         in_place=in_place,
-        work=cuda.Work(tables=tables, sizes=sizes, sums=sums),
-        cpu_only=sums_changes or any(x.scales_slices or _has_integers(x) for x in leaves),
+        work=cuda.Work(tables=tables, sizes=sizes, sums=sums + sums_changes),
     )
     squares = arrays.pop(0) if sums_changes else None
     parts = jax.tree.unflatten(jax.tree.structure(returned), arrays)
@@ -220,10 +219,6 @@ def call(
     return stepped, Summary(
         logged_ratios=summary, needed_ratios=[ratio for *_, ratio in parts], squared_changes=squares
     )
-
-
-def _has_integers(leaf: StoredLeaf) -> bool:
-    return bool(leaf.ranges) or isinstance(leaf.weight, formats.Split)
 
 
 def _numbers(step: Step) -> dict[str, Scalar]:

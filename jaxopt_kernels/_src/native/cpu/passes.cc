@@ -190,10 +190,7 @@ class Passes {
 
 template <typename T>
 void StepLeaves(Call& call, const TileRule<T>& rule) {
-  const Step<T> step(call, rule.slot_count);
-  for (const Leaf<T>& leaf : step.leaves) {
-    call.Require(rule.adam || !leaf.Has(kHasRatio), "this rule's kernel has no trust ratio");
-  }
+  const Step<T> step(call, rule.slot_count, rule.adam);
   if (call.Mismatched()) return;
   const bool gives_sums = step.phase == kMeasure;
   std::fill_n(step.summary, step.leaves.size() * (gives_sums ? 2 : 1), gives_sums ? 0 : 1);

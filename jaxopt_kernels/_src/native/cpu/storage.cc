@@ -9,16 +9,6 @@ constexpr bool kIsMaster = false;
 template <typename Stored>
 constexpr bool kIsMaster<Master<Stored>> = true;
 
-template <typename T, Role kRole, typename Use>
-void WithFormat(const Storage& storage, const Use& use) {
-  if constexpr (kRole == kParam && std::is_same_v<T, float>) {
-    if (storage.kind == Storage::kSplit) {
-      return storage.second_bytes == 1 ? use(Split<int8_t>()) : use(Split<int16_t>());
-    }
-  }
-  storage.WithFormat<T, kRole>(use);
-}
-
 }  // namespace
 
 template <typename T>
@@ -125,7 +115,7 @@ void TileWalk<T>::ConvertBack() {
     });
   }
   if (!stores_param) return;
-  WithFormat<T, kParam>(param, [&, p = tile_.p, moved = tile_.moved](auto format) {
+  param.WithFormat<T, kParam>([&, p = tile_.p, moved = tile_.moved](auto format) {
     using Format = decltype(format);
     const Arrays arrays(format, param, at_);
     if constexpr (kIsMaster<Format>) {
@@ -142,7 +132,7 @@ template <Role kRole>
 T* TileWalk<T>::Load(const Storage& storage, T* buffer) {
   if (storage.IsJust<T>()) return static_cast<T*>(storage.first) + at_;
   T* values = buffer;
-  WithFormat<T, kRole>(storage, [&, size = size_](auto format) {
+  storage.WithFormat<T, kRole>([&, size = size_](auto format) {
     const Arrays arrays(format, storage, at_);
     if constexpr (kIsMaster<decltype(format)>) {
       uint32_t edits = 0;

@@ -9,11 +9,11 @@
 
 #include "../ffi/arguments.h"
 #include "../ffi/exports.h"
-#include "device.h"
+#include "loading.h"
+#include "packs.h"
 
 namespace jk::cuda {
 
-inline constexpr size_t kPackBytes = 16;
 inline constexpr size_t kMostArgumentBytes = 32764;  // Since CUDA 12.1.
 
 class Call : public Arguments {
@@ -48,7 +48,8 @@ class Call : public Arguments {
   template <typename Kernel>
   void Launch(int blocks, const Kernel& kernel) {
     static_assert(sizeof(Kernel) <= kMostArgumentBytes && std::is_trivially_copyable_v<Kernel>);
-    if (blocks && error().success() && !failure_) failure_ = Enqueue(stream_, blocks, kernel);
+    if (!blocks || error().failure() || failure_) return;
+    failure_ = Enqueue(Listed<Kernel>::entry, stream_, blocks, kernel);
   }
 
   template <void (*kernel)(Call&)>

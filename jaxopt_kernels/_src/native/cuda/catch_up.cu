@@ -19,49 +19,55 @@ JK_DEVICE void ForEachProduct(const Visit& visit) {
   });
 }
 
-template <typename T>
+// The known formats serve Adam alone.
+template <typename Formats>
 struct Idle {
+  using T = typename Formats::Number;
   using Shared = BlockSums<T, kProducts>;
+  using Slots = SlotsUpTo<Formats::kIsGeneral ? kMaxSlots : 2>;
+  static constexpr int kBlocksPerCore = Formats::kIsGeneral ? 2 : 3;
   Plan<T, Listing> plan;
   History<T> history;
-  double* partials = nullptr;
+  Partials products;
   const int32_t* row_steps[kMaxLeaves] = {};
 
   JK_DEVICE void operator()(int block, Shared& shared) const {
     if (plan.IsSkipped()) return;
     const Share share = plan.grid.Find(block);
     const Listing& table = plan.covers[share.leaf];
-    const BlockLeaf<T> leaf(plan, share.leaf);
+    const LeafView<Formats, Slots> leaf(plan, share.leaf);
     const T eps = LookUp(history.eps, plan.numbers);
-    shared.Gather([&](int thread, T* sums) {
-      table.ForEachPlace<T>(
-          share, thread, [&](auto width, int64_t position, int64_t row, int64_t column) {
-            constexpr int V = decltype(width)::value;
-            const int64_t at = row * table.row_size + column;
-            const uint32_t last = row_steps[share.leaf][row];
-            const bool is_behind = last != uint32_t(history.steps[0]);
-            if (!is_behind && !history.Measures()) return;
-            const Missed<T> missed(last, history.steps[0], history.horizon,
-                                   table.HasTerm(position));
-            const T* passage = history.passages + share.leaf * history.size + missed.place;
+    const uint32_t now = history.steps[0];
+    const bool is_adam = !Formats::kIsGeneral || history.Has(kIsAdam);
+    shared.Leave(products, share, [&](int thread, T* sums) {
+      table.ForEachRow(share, thread, [&](int64_t row, const Run& run) {
+        const uint32_t last = row_steps[share.leaf][row];
+        if (last == now && !history.Measures()) return;
+        const Missed<T> missed(last, now, history.horizon, run.first.row >= 0);
+        const T *passage = history.passages + share.leaf * history.size + missed.place,
+                *numbers = passage;
+        const auto adam =
+            is_adam ? ReadPassage<AdamIdling<T>>(numbers, history.horizon) : AdamIdling<T>{};
+        WithWidth<Formats>(table.packs, [&](auto width) {
+          constexpr int V = decltype(width)::value;
+          table.ForEachPlace<Formats, V>(row, thread, [&](Place place, int64_t) {
             auto values =
-                leaf.template Read<V, kMaxSlots>(at, history.Moves(), [] { return Pack<T, V>{}; });
-            Pack<T, V> change = history.Has(kIsAdam) ? Adam(passage, eps, values, sums)
-                                                     : FadeAndCoast(passage, values);
-            if (!is_behind) return;
-            leaf.WriteSlots(at, values);
+                leaf.template Read<V>(place, history.Moves(), [&] { return Pack<T, V>{}; });
+            Pack<T, V> change =
+                is_adam ? Adam(adam, eps, values, sums) : FadeAndCoast(passage, values);
+            if (last == now) return;
             ForEachIndex<V>([&](int e) { change[e] = missed.Settle(change[e]); });
-            if (history.Moves()) leaf.Move(at, values.p, change);
+            if (history.Moves()) leaf.Move(values, change);
+            leaf.WriteSlots(values);
           });
+        });
+      });
     });
-    if (history.Measures()) shared.Leave(partials, block);
   }
 
   // Each advances the slots, and gives the parameter's change.
   template <int V>
-  JK_DEVICE Pack<T, V> Adam(const T* passage, T eps, Values<T, V, kMaxSlots>& values,
-                            T* sums) const {
-    const auto idle = ReadPassage<AdamIdling<T>>(passage, history.horizon);
+  JK_DEVICE Pack<T, V> Adam(const AdamIdling<T>& idle, T eps, Values<T, V>& values, T* sums) const {
     Pack<T, V> change;
     ForEachIndex<V>([&](int e) {
       T &m = values.slots[e][0], &v = values.slots[e][1], z[kFactors];
@@ -73,7 +79,7 @@ struct Idle {
   }
 
   template <int V>
-  JK_DEVICE Pack<T, V> FadeAndCoast(const T* passage, Values<T, V, kMaxSlots>& values) const {
+  JK_DEVICE Pack<T, V> FadeAndCoast(const T* passage, Values<T, V>& values) const {
     Pack<T, V> change{};
     if (history.Has(kFades)) {
       const auto idle = ReadPassage<Fading<T>>(passage, history.horizon);
@@ -101,9 +107,9 @@ struct Stamp {
   T skip;
   const T* numbers;
   const int32_t* steps;
-  const double* partials;  // Null if nothing was measured.
+  Partials measured;
   T* summary;
-  Grid measured, grid = {};
+  Grid grid = {};
   Listing tables[kMaxLeaves] = {};
   int32_t* row_steps[kMaxLeaves] = {};
 
@@ -122,7 +128,7 @@ struct Stamp {
   }
 
   JK_DEVICE void Summarize(int leaf, bool skipped, Shared& shared) const {
-    shared.Collect(partials, partials && !skipped ? measured.BlocksOf(leaf) : Range{0, 0});
+    shared.Collect(measured, leaf, skipped);
     EachThread([&](int thread) {
       T* products = summary + leaf * kFactors * kFactors;
       ForEachProduct([&](int j, int k, int place) {
@@ -140,22 +146,31 @@ void CatchUp(Call& call) {
   const std::vector<Listing> listings = ListTables(call, given.AllTerms());
   if (!call.IsReady()) return;
 
-  Idle<T> idle{{call, given, listings}, given.history};
-  Grid& grid = idle.plan.grid;
-  for (const Listing& table : listings) grid.Add(table.size(), kRowShare);
-  if (idle.history.Measures()) idle.partials = call.Scratch<double>(kProducts * grid.blocks());
-
-  Stamp<T> stamp{given.skip,    call.Numbers<T>(), given.history.steps,
-                 idle.partials, given.products,    grid};
+  Plan<T, Listing> plan(call, given, listings);
+  Stamp<T> stamp{given.skip, call.Numbers<T>(), given.history.steps, {}, given.products};
   for (size_t i = 0; i < listings.size(); ++i) {
-    idle.row_steps[i] = stamp.row_steps[i] = given.row_steps[i];
-    stamp.tables[i] = listings[i];
-    stamp.grid.Add(listings[i].positions, kThreads);
-    if (!idle.history.Has(kCoasts)) continue;
-    LeafArrays& leaf = idle.plan.leaves[i];
-    std::swap(leaf.slots[given.slot_count - 1], leaf.slots[kVelocity]);
+    stamp.row_steps[i] = given.row_steps[i], stamp.tables[i] = listings[i];
+    stamp.grid.Add(BlocksFor(listings[i].positions, kThreads));
+    stamp.measured.grid.Add(plan.covers[i].Blocks());
+    if (!given.history.Has(kCoasts)) continue;
+    std::swap(plan.leaves[i].slots[given.slot_count - 1], plan.leaves[i].slots[kVelocity]);
   }
-  call.Launch(grid.blocks(), idle);
+  Grid left = stamp.measured.grid;
+  if (given.history.Measures()) {
+    stamp.measured.sums = call.Scratch<double>(kProducts * left.blocks());
+  }
+
+  auto launch = [&](auto formats) {
+    using Kernel = Idle<decltype(formats)>;
+    const int blocks = plan.template TakeFrom<decltype(formats), typename Kernel::Slots>(left);
+    Kernel idle{plan, given.history, stamp.measured};
+    std::copy(given.row_steps.begin(), given.row_steps.end(), idle.row_steps);
+    call.Launch(blocks, idle);
+  };
+  if constexpr (std::is_same_v<T, float>) {
+    if (given.history.Has(kIsAdam) && !given.history.Has(kCoasts)) launch(Float32());
+  }
+  launch(AnyFormats<T>());
   call.Launch(stamp.grid.blocks() + static_cast<int>(listings.size()), stamp);
 }
 

@@ -1,4 +1,4 @@
-// All that the kernels use of CUDA.
+// All that the kernels use of CUDA, but for the calls in loading.cu.
 //
 // A kernel is a struct, which is copied with its launch: nothing is uploaded, so a CUDA graph can
 // record it. Its operator()(block, shared) says what one block does. Code outside EachThread is the
@@ -13,7 +13,7 @@
 
 namespace jk::cuda {
 
-inline constexpr int kThreads = 256;
+inline constexpr int kThreads = 256, kWarpSize = 32;
 // For a kernel whose threads share nothing.
 struct NoSharedMemory {};
 
@@ -43,6 +43,21 @@ JK_DEVICE void EachThread(const Work& work) {
   __syncthreads();
 }
 
+JK_DEVICE int LaneInWarp() { return threadIdx.x % kWarpSize; }
+
+// The x of another lane. All lanes in the mask must call this with that mask.
+template <typename T>
+JK_DEVICE T Shuffle(uint32_t mask, T x, int lane) {
+  return __shfl_sync(mask, x, lane);
+}
+
+// Given an assignment, nvcc 13 splits it into narrower stores.
+JK_DEVICE void Store128Bits(void* place, const uint32_t* x) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(place)),
+               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
 // How many of a kernel's blocks a core must hold at once. That limits a thread's registers.
 template <typename Kernel, typename = void>
 inline constexpr int kBlocksPerCore = 2;
@@ -52,16 +67,21 @@ inline constexpr int kBlocksPerCore<Kernel, std::void_t<decltype(Kernel::kBlocks
 
 template <typename Kernel>
 __global__ void __launch_bounds__(kThreads, kBlocksPerCore<Kernel>)
-    Run(const __grid_constant__ Kernel kernel) {
+    RunBlock(const __grid_constant__ Kernel kernel) {
   __shared__ typename Kernel::Shared shared;
   kernel(static_cast<int>(blockIdx.x), shared);
 }
 
+template <typename Kernel>
+const void* EntryOf() {
+  return reinterpret_cast<const void*>(RunBlock<Kernel>);
+}
+
 // Returns why it could not be queued, or null.
 template <typename Kernel>
-const char* Enqueue(Stream stream, int blocks, const Kernel& kernel) {
+const char* Enqueue(const void* entry, Stream stream, int blocks, const Kernel& kernel) {
   void* argument = const_cast<Kernel*>(&kernel);
-  const cudaError_t code = cudaLaunchKernel(Run<Kernel>, blocks, kThreads, &argument, 0, stream);
+  const cudaError_t code = cudaLaunchKernel(entry, blocks, kThreads, &argument, 0, stream);
   return code == cudaSuccess ? nullptr : cudaGetErrorString(code);
 }
 

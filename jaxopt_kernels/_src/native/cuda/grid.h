@@ -11,11 +11,15 @@
 namespace jk::cuda {
 
 // The same numbers are in backend/cuda.py, which sizes the scratch.
-inline constexpr int kMaxLeaves = 64, kMostBlocksOfLeaf = 16384;
-// A block's least share. A listed row takes several loads in turn, so there a thread has one pack.
-inline constexpr int64_t kRowShare = kThreads * kPackSize, kDenseShare = 4 * kRowShare;
+inline constexpr int kMaxLeaves = 64, kMostBlocksOfLeaf = 8192;
+// A block's least share of a dense leaf: enough to pay for finding the leaf and its numbers.
+inline constexpr int64_t kDenseShare = 8192;
 
 JK_PORTABLE int64_t CeilDivide(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+inline int BlocksFor(int64_t size, int64_t least_share) {
+  return static_cast<int>(std::min<int64_t>(CeilDivide(size, least_share), kMostBlocksOfLeaf));
+}
 
 struct Range {
   int64_t begin, end;
@@ -26,41 +30,36 @@ struct Share {
   int leaf, index, count;
 
   // This block's part of `size` things. It begins at a multiple of `unit`.
-  JK_DEVICE Range Of(int64_t size, int64_t unit = kRowShare) const {
+  JK_DEVICE Range Of(int64_t size, int64_t unit) const {
     const int64_t length = CeilDivide(size, unit * count) * unit, begin = index * length;
     return {std::min(begin, size), std::min(begin + length, size)};
-  }
-
-  // Calls visit(Width, first element) for each pack of this block that falls to a thread.
-  template <typename T, typename Visit>
-  JK_DEVICE void ForEachPack(int64_t size, bool packs, int thread, const Visit& visit) const {
-    auto [i, end] = Of(size);
-    if constexpr (std::is_same_v<T, float>) {
-      const int64_t packed = packs ? end - (end - i) % kPackSize : i;
-      JK_UNROLL_BY(1)
-      for (i += kPackSize * thread; i < packed; i += kPackSize * kThreads) {
-        visit(Width<kPackSize>(), i);
-      }
-      i = packed;
-    }
-    JK_UNROLL_BY(1)
-    for (i += thread; i < end; i += kThreads) visit(Width<1>(), i);
   }
 };
 
 class Grid {
  public:
-  static int BlocksFor(int64_t size, int64_t least_share) {
-    return static_cast<int>(std::min<int64_t>(CeilDivide(size, least_share), kMostBlocksOfLeaf));
-  }
-
-  void Add(int64_t size, int64_t least_share) {
-    first_[leaves_ + 1] = blocks() + BlocksFor(size, least_share);
+  // Gives the next leaf that many blocks.
+  void Add(int count) {
+    first_[leaves_ + 1] = blocks() + count;
     ++leaves_;
   }
 
+  // Moves the leaves for which takes(leaf) holds to a grid of their own.
+  template <typename Takes>
+  Grid Take(const Takes& takes) {
+    Grid taken, left;
+    for (int leaf = 0; leaf < leaves_; ++leaf) {
+      const int count = first_[leaf + 1] - first_[leaf], own = count && takes(leaf) ? count : 0;
+      taken.Add(own), left.Add(count - own);
+    }
+    *this = left;
+    return taken;
+  }
+
+  JK_PORTABLE int leaves() const { return leaves_; }
   JK_PORTABLE int blocks() const { return first_[leaves_]; }
   JK_DEVICE Range BlocksOf(int leaf) const { return {first_[leaf], first_[leaf + 1]}; }
+  JK_DEVICE int BlockOf(Share share) const { return first_[share.leaf] + share.index; }
 
   JK_DEVICE Share Find(int block) const {
     int leaf = 0;
@@ -83,39 +82,32 @@ void InBatches(const std::vector<Item>& items, const Use& use) {
   }
 }
 
+// N sums for each block of a grid, which a later launch adds up for each leaf.
+struct Partials {
+  double* sums = nullptr;  // Null if none are wanted.
+  Grid grid = {};
+};
+
 // N sums over a block's threads, in shared memory.
 template <typename T, int N>
-struct BlockSums {
-  T terms[N][kThreads];
-
+class BlockSums {
+ public:
   // Each thread calls add(thread, its N sums).
   template <typename Add>
   JK_DEVICE void Gather(const Add& add) {
-    constexpr int kFold = 16;
-    static_assert(kFold * kFold == kThreads && N <= kFold);
-    EachThread([&](int thread) {
-      T sums[N] = {};
-      add(thread, sums);
-      ForEachIndex<N>([&](int n) { terms[n][thread] = sums[n]; });
-    });
-    JK_UNROLL
-    for (int left = kFold; left; left /= kFold) {
-      EachThread([&](int thread) {
-        if (thread >= N * left) return;
-        T* own = terms[thread / left] + thread % left;
-        T sum = 0;
-        ForEachIndex<kFold>([&](int k) { sum += own[k * left]; });
-        *own = sum;
-      });
-    }
+    Put(add), Fold();
   }
 
-  JK_DEVICE T operator[](int n) const { return terms[n][0]; }
+  JK_DEVICE T operator[](int n) const { return terms_[n][0]; }
 
-  // Leaves what this block has gathered for a later launch.
-  JK_DEVICE void Leave(double* partials, int block) const {
+  // Gathers, and leaves the sums for a later launch if it wants them.
+  template <typename Add>
+  JK_DEVICE void Leave(const Partials& partials, Share share, const Add& add) {
+    Put(add);
+    if (!partials.sums) return;
+    Fold();
     EachThread([&](int n) {
-      if (n < N) partials[int64_t{block} * N + n] = (*this)[n];
+      if (n < N) partials.sums[partials.grid.BlockOf(share) * N + n] = (*this)[n];
     });
   }
 
@@ -127,6 +119,38 @@ struct BlockSums {
       }
     });
   }
+
+  // The same for a leaf's blocks, of which a skipped step has none.
+  JK_DEVICE void Collect(const Partials& partials, int leaf, bool skipped) {
+    Collect(partials.sums, partials.sums && !skipped ? partials.grid.BlocksOf(leaf) : Range{0, 0});
+  }
+
+ private:
+  template <typename Add>
+  JK_DEVICE void Put(const Add& add) {
+    EachThread([&](int thread) {
+      T sums[N] = {};
+      add(thread, sums);
+      ForEachIndex<N>([&](int n) { terms_[n][thread] = sums[n]; });
+    });
+  }
+
+  JK_DEVICE void Fold() {
+    constexpr int kFold = 16;
+    static_assert(kFold * kFold == kThreads && N <= kFold);
+    JK_UNROLL
+    for (int left = kFold; left; left /= kFold) {
+      EachThread([&](int thread) {
+        if (thread >= N * left) return;
+        T* own = terms_[thread / left] + thread % left;
+        T sum = 0;
+        ForEachIndex<kFold>([&](int k) { sum += own[k * left]; });
+        *own = sum;
+      });
+    }
+  }
+
+  T terms_[N][kThreads];
 };
 
 // The first index in the range whose value is not below `value`.

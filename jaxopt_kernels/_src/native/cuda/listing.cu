@@ -3,36 +3,42 @@
 namespace jk::cuda {
 namespace {
 
+// Sums the pieces of one level.
 template <typename T>
-struct TileSums {
+struct PieceSums {
   using Shared = NoSharedMemory;
-  Listing listings[kMaxLeaves];
-  Grid grid;
-  int64_t length;  // Of a tile at this level, in positions.
+  using Formats = AnyFormats<T>;
+  int level;
+  Listing listings[kMaxLeaves] = {};
+  Grid grid = {};
 
   JK_DEVICE void operator()(int block, Shared&) const {
     const Share share = grid.Find(block);
     const Listing& table = listings[share.leaf];
-    const int64_t size = table.positions / length * table.row_size;
     EachThread([&](int thread) {
-      share.ForEachPack<T>(size, table.packs, thread, [&](auto width, int64_t i) {
-        constexpr int V = decltype(width)::value;
-        const int64_t tile = i / table.row_size, column = i - tile * table.row_size;
-        const uint32_t key = table.keys[tile * length];
-        if (!table.IsRow(key) || table.keys[(tile + 1) * length - 1] != key) return;
-        const Range parts{tile * kTile, (tile + 1) * kTile};
-        Pack<T, V> sum{};
-        length == kTile ? table.AddTerms(sum, parts, column)
-                        : table.AddTiles(sum, table.tiles, parts, column);
-        StorePack(length == kTile ? table.tiles : table.large_tiles, i, sum);
+      table.teams.ForEachRow(share, table.PieceCount(level), thread,
+                             [&](uint32_t piece) { Sum(table, piece, thread); });
+    });
+  }
+
+  JK_DEVICE void Sum(const Listing& table, uint32_t piece, int thread) const {
+    const uint32_t length = 1u << kLevelBits * level, cut = (piece / 2 + 1) * length;
+    const bool is_continued = piece % 2;
+    Run run{cut, table.keys[cut], {}, level - 1};
+    if (table.keys[cut - 1] != run.key || !table.IsRow(run.key)) return;
+    if (!is_continued) {
+      run.position = LowerBound(table.keys, {cut - length, cut}, run.key);
+      if (table.Row(run.position) < 0) return;  // It is the piece after the cut before.
+    }
+    WithWidth<Formats>(table.packs, [&](auto width) {
+      constexpr int V = decltype(width)::value;
+      table.teams.ForEachColumn<V>(table.row_size, thread, [&](int64_t column) {
+        StorePack(table.PiecesOf<T>(level), piece * table.row_size + column,
+                  table.SumToNextCut<Formats, V>(run, is_continued, column));
       });
     });
   }
 };
-
-int64_t TileElements(const Listing& table, int64_t length) {
-  return table.keys ? table.positions / length * table.row_size : 0;
-}
 
 }  // namespace
 
@@ -54,8 +60,9 @@ std::vector<Listing> ListTables(Call& call, const std::vector<Terms>& tables) {
     table.sources = terms.sources, table.weights = terms.weights;
     table.row_size = terms.row_size, table.stride = terms.stride;
     table.num_rows = terms.num_rows, table.positions = terms.id_count, table.count = terms.count;
-    table.packs =
-        Packs(table.values) && terms.row_size % kPackSize == 0 && terms.stride % kPackSize == 0;
+    table.packs = HoldsPacks(table.values, kPackSize) && terms.row_size % kPackSize == 0 &&
+                  terms.stride % kPackSize == 0;
+    table.Adapt(Lines(), true);
     if (!terms.has_ids || !terms.id_count) continue;
     table.keys = keys + place, table.order = order + place;
     table.first_key = first_keys[i], table.first_place = place;
@@ -65,24 +72,29 @@ std::vector<Listing> ListTables(Call& call, const std::vector<Terms>& tables) {
 }
 
 template <typename T>
-void SumTiles(Call& call, std::vector<Listing>& listings) {
+void SumPieces(Call& call, std::vector<Listing>& listings) {
+  int levels = 0;
   for (Listing& table : listings) {
-    table.tiles = call.Scratch<T>(TileElements(table, kTile));
-    table.large_tiles = call.Scratch<T>(TileElements(table, kTile * kTile));
+    int64_t count = 0;
+    for (int level = 1; table.PieceCount(level); ++level) {
+      count += table.PieceCount(level), levels = std::max(levels, level);
+    }
+    table.pieces = call.Scratch<T>(count * table.row_size);
   }
-  for (const int64_t length : {kTile, kTile * kTile}) {
+  for (int level = 1; level <= levels; ++level) {
     InBatches(listings, [&](const Listing* tables, int count) {
-      TileSums<T> kernel{{}, {}, length};
+      PieceSums<T> kernel{level};
       for (int i = 0; i < count; ++i) {
-        kernel.listings[i] = tables[i];
-        kernel.grid.Add(TileElements(tables[i], length), kRowShare);
+        Listing& table = kernel.listings[i] = tables[i];
+        table.teams = Teams(table.row_size, table.packs, /*packs_of_lane=*/1);
+        kernel.grid.Add(table.teams.Blocks(table.PieceCount(level)));
       }
       call.Launch(kernel.grid.blocks(), kernel);
     });
   }
 }
 
-template void SumTiles<float>(Call&, std::vector<Listing>&);
-template void SumTiles<double>(Call&, std::vector<Listing>&);
+template void SumPieces<float>(Call&, std::vector<Listing>&);
+template void SumPieces<double>(Call&, std::vector<Listing>&);
 
 }  // namespace jk::cuda

@@ -4,35 +4,99 @@
 // the place that each came from. A table's keys are its ids plus its entry in the option
 // `first_keys`, so it keeps its own stretch of both. The first position of a run of equal keys
 // stands for that row. No value in them can lead outside a buffer.
+//
+// No thread adds more than 16 things for a pack, however often an id occurs. Level k has a cut at
+// each multiple of 16ᵏ positions. Where a run crosses one, an earlier launch has summed its piece
+// on each side, from terms or from pieces of the level below. A run's sum is that of its pieces at
+// the highest level whose cuts it crosses.
 #pragma once
 
 #include <vector>
 
 #include "../ffi/terms.h"
 #include "call.h"
-#include "grid.h"
+#include "formats.h"
+#include "teams.h"
 
 namespace jk::cuda {
 
-// An aligned tile of this many equal keys, and of its square, is summed in an earlier launch. So a
-// row that every example uses is no long chain of additions.
-inline constexpr int64_t kTile = 32;
+inline constexpr int kLevelBits = 4;
+
+struct Term {
+  int32_t row;  // Of the values, or -1.
+  float weight;
+};
+
+// What a team finds out once for all packs of a row.
+struct Run {
+  uint32_t position, key;
+  Term first;
+  int level;  // That of its pieces. 0 if it has terms alone, and -1 if it has only one.
+};
 
 struct Listing {
-  static constexpr int64_t kLeastShare = kRowShare;
   Storage values;
   const uint32_t *keys = nullptr, *order = nullptr;  // Null without ids: a position is its row.
   const int32_t* sources = nullptr;
   const float* weights = nullptr;
-  void *tiles = nullptr, *large_tiles = nullptr;
-  int64_t row_size = 0, stride = 0, value_rows = 0;
-  uint32_t first_key = 0, first_place = 0, num_rows = 0, positions = 0, count = 0;
+  void* pieces = nullptr;
+  Lines lines;
+  int64_t row_size = 0, padded_row_size = 0, stride = 0;
+  uint32_t first_key = 0, first_place = 0, num_rows = 0, positions = 0, count = 0, value_rows = 0;
+  Teams teams;
   bool packs = false;
 
-  JK_PORTABLE int64_t size() const { return positions * row_size; }
+  // The next three, and ForEachPack, are those of a cover. See Elements.
+  void Adapt(Lines given, bool leaf_packs, int most_lanes = kThreads) {
+    lines = given, packs &= leaf_packs, padded_row_size = lines.Padded(row_size);
+    teams = Teams(padded_row_size, packs, /*packs_of_lane=*/4, most_lanes);
+  }
+
+  int Blocks() const { return row_size ? teams.Blocks(positions) : 0; }
+
+  template <typename Formats>
+  bool Suits() const {
+    static_assert(Formats::kWidth == kPackSize);
+    return packs && Formats::FitGradient(values);
+  }
+
+  template <typename Formats, int /*kUnroll*/ = 1, typename Visit>
+  JK_DEVICE void ForEachPack(Share share, int thread, const Visit& visit) const {
+    WithWidth<Formats>(packs, [&](auto width) {
+      constexpr int V = decltype(width)::value;
+      ForEachRow(share, thread, [&](int64_t row, const Run& run) {
+        ForEachPlace<Formats, V>(row, thread, [&](Place place, int64_t column) {
+          visit(width, place, [&] { return Sum<Formats, V>(run, column); }, run.first.row >= 0);
+        });
+      });
+    });
+  }
+
+  // Calls visit(row, Run) for each listed row that falls to the thread's team.
+  template <typename Visit>
+  JK_DEVICE void ForEachRow(Share share, int thread, const Visit& visit) const {
+    teams.ForEachRow(share, positions, thread, [&](uint32_t position) {
+      const Run run = RunAt(position);  // First, so that its loads overlap with the row's.
+      if (const int64_t row = Row(position); row >= 0) visit(row, run);
+    });
+  }
+
+  // Calls visit(Place in the table, first column) for each of the thread's packs of a row.
+  template <typename Formats, int V, typename Visit>
+  JK_DEVICE void ForEachPlace(int64_t row, int thread, const Visit& visit) const {
+    const int64_t start = row * padded_row_size;
+    teams.ForEachColumn<V>(padded_row_size, thread, [&](int64_t column) {
+      if constexpr (Formats::kIsGeneral) {
+        const Place place = lines.Locate(start + column);
+        if (place.block_length) visit(place, place.at - row * row_size);
+      } else {
+        visit(Place{start + column, start + column}, column);
+      }
+    });
+  }
 
   // The row that this position stands for, or -1.
-  JK_DEVICE int64_t Row(int64_t position) const {
+  JK_DEVICE int64_t Row(uint32_t position) const {
     if (!keys) return position;
     const uint32_t key = keys[position], before = position ? keys[position - 1] : ~key;
     return key != before && IsRow(key) ? int64_t{key - first_key} : -1;
@@ -40,114 +104,118 @@ struct Listing {
 
   JK_DEVICE bool IsRow(uint32_t key) const { return key - first_key < num_rows; }
 
-  // Ids that only list a row come after those of the terms.
-  JK_DEVICE bool HasTerm(int64_t position) const {
-    const uint32_t term = order ? order[position] - first_place : position;
-    return term < count && (!sources || sources[term] >= 0);
+  JK_DEVICE Run RunAt(uint32_t position) const {
+    Run run{position, keys ? keys[position] : 0, TermAt(position), -1};
+    while (keys && Has(NextCut(position, run.level + 1), run.key)) ++run.level;
+    return run;
   }
 
-  // Some columns of that row's sum.
-  template <typename T, int V>
-  JK_DEVICE Pack<T, V> Sum(int64_t position, int64_t column) const {
-    const Range run{position, keys ? EndOfRun(position) : position + 1};
-    const Range small = TilesIn(run), large = TilesIn(small);
-    Pack<T, V> sum{};
-    JK_UNROLL_BY(1)
-    for (int side = 0; side < 2; ++side) {
-      AddTerms(sum, Beside(run, small, side), column);
-      if (small.begin == small.end) return sum;
-      AddTiles(sum, tiles, Beside(small, large, side), column);
-    }
-    AddTiles(sum, large_tiles, large, column);
+  // Some columns of a run's sum.
+  template <typename Formats, int V>
+  JK_DEVICE Pack<typename Formats::Number, V> Sum(const Run& run, int64_t column) const {
+    if (run.level >= 0) return SumToNextCut<Formats, V>(run, /*is_continued=*/false, column);
+    Pack<typename Formats::Number, V> sum{};
+    if (run.first.row >= 0)
+      Add(sum, run.first, LoadPack<Formats, V>(values, At(run.first, column)));
     return sum;
   }
 
-  // A few at a time, so that their loads overlap.
-  template <typename T, int V>
-  JK_DEVICE void AddTerms(Pack<T, V>& sum, Range range, int64_t column) const {
-    constexpr int kAtOnce = V;
+  // Sums a run's terms or pieces, from its position to the next cut of the level above theirs.
+  template <typename Formats, int V>
+  JK_DEVICE Pack<typename Formats::Number, V> SumToNextCut(const Run& run, bool is_continued,
+                                                           int64_t column) const {
+    using T = typename Formats::Number;
+    const int64_t end = std::min<int64_t>(NextCut(run.position, run.level + 1), positions);
+    if (!run.level) return SumTerms<Formats, V>({run.position, end}, run.key, column);
+
+    const T* level = PiecesOf<T>(run.level) + column;
+    auto piece = [&](int64_t index) {
+      return *reinterpret_cast<const Pack<T, V>*>(level + index * row_size);
+    };
+    const int shift = kLevelBits * run.level;
+    int64_t cut = run.position >> shift;
+    Pack<T, V> sum = piece(2 * cut - is_continued);
     JK_UNROLL_BY(1)
-    for (int64_t first = range.begin; first < range.end; first += kAtOnce) {
-      uint32_t terms[kAtOnce];
-      int32_t rows[kAtOnce];
-      float scales[kAtOnce];
-      StoredPack<T, V, kGradient> fetched[kAtOnce];
+    for (bool goes_on = true; goes_on; cut += kAtOnce) {
+      Pack<T, V> parts[kAtOnce] = {};
       ForEachIndex<kAtOnce>([&](int k) {
-        const int64_t position = first + k;
-        terms[k] = position >= range.end ? count : order ? order[position] - first_place : position;
+        const int64_t position = (cut + 1 + k) << shift;
+        goes_on = position < end && keys[position] == run.key;
+        if (goes_on) parts[k] = piece(2 * (cut + k) + 1);
+      });
+      ForEachIndex<kAtOnce>([&](int k) { Add(sum, Term{0, 1}, parts[k]); });
+    }
+    return sum;
+  }
+
+  // Those in the range that have this key, which come first.
+  template <typename Formats, int V>
+  JK_DEVICE Pack<typename Formats::Number, V> SumTerms(Range range, uint32_t key,
+                                                       int64_t column) const {
+    Pack<typename Formats::Number, V> sum{};
+    JK_UNROLL_BY(1)
+    for (bool goes_on = true; goes_on; range.begin += kAtOnce) {
+      Term terms[kAtOnce];
+      StoredPack<Formats, kGradient, V> fetched[kAtOnce];
+      ForEachIndex<kAtOnce>([&](int k) {
+        goes_on = range.begin + k < range.end && (!keys || keys[range.begin + k] == key);
+        terms[k] = goes_on ? TermAt(range.begin + k) : Term{-1, 1};
       });
       ForEachIndex<kAtOnce>([&](int k) {
-        rows[k] = terms[k] >= count ? -1 : sources ? sources[terms[k]] : int32_t(terms[k]);
-        scales[k] = weights && terms[k] < count ? weights[terms[k]] : 1;
-      });
-      auto is_read = [&](int k) { return rows[k] >= 0 && rows[k] < value_rows; };
-      ForEachIndex<kAtOnce>([&](int k) {
-        if (is_read(k)) fetched[k].Fetch(values, rows[k] * stride + column);
+        if (terms[k].row >= 0) fetched[k].Fetch(values, At(terms[k], column));
       });
       ForEachIndex<kAtOnce>([&](int k) {
-        if (!is_read(k)) return;
-        const Pack<T, V> x = fetched[k].Load(values);
-        ForEachIndex<V>([&](int e) { sum[e] += T(scales[k]) * x[e]; });
+        if (terms[k].row >= 0) Add(sum, terms[k], fetched[k].Load(values));
       });
     }
+    return sum;
   }
 
-  template <typename T, int V>
-  JK_DEVICE void AddTiles(Pack<T, V>& sum, const void* level, Range range, int64_t column) const {
-    JK_UNROLL_BY(V)
-    for (int64_t tile = range.begin; tile < range.end; ++tile) {
-      const Pack<T, V> x = static_cast<const Pack<T, V>*>(level)[(tile * row_size + column) / V];
-      ForEachIndex<V>([&](int e) { sum[e] += x[e]; });
-    }
+  // Each cut has two, the first of which ends there. Level 0 has none.
+  JK_PORTABLE uint32_t PieceCount(int level) const {
+    return keys ? 2 * (int64_t{positions - 1} >> kLevelBits * level) : 0;
   }
 
-  // Calls visit(Width, position, row, first column) for each pack of the listed rows that falls to
-  // this thread.
-  template <typename T, typename Visit>
-  JK_DEVICE void ForEachPlace(Share share, int thread, const Visit& visit) const {
-    share.ForEachPack<T>(size(), packs, thread, [&](auto width, int64_t i) {
-      const int64_t position = i / row_size, row = Row(position);
-      if (row >= 0) visit(width, position, row, i - position * row_size);
-    });
-  }
-
-  // The same with visit(Width, first element in the table, function that gives the gradient there).
-  template <typename T, typename Visit>
-  JK_DEVICE void ForEachPack(Share share, int thread, const Visit& visit) const {
-    ForEachPlace<T>(share, thread, [&](auto width, int64_t position, int64_t row, int64_t column) {
-      visit(width, row * row_size + column,
-            [&] { return Sum<T, decltype(width)::value>(position, column); });
-    });
+  template <typename T>
+  JK_DEVICE T* PiecesOf(int level) const {
+    int64_t before = 0;
+    JK_UNROLL_BY(1)
+    while (--level) before += PieceCount(level);
+    return static_cast<T*>(pieces) + before * row_size;
   }
 
  private:
-  JK_DEVICE int64_t EndOfRun(int64_t last) const {
-    const uint32_t key = keys[last];
-    int64_t step = 1;
-    auto reaches = [&] { return last + step < positions && keys[last + step] == key; };
-    for (; reaches(); step *= 2) last += step;
-    while (step /= 2) last += reaches() ? step : 0;
-    return last + 1;
+  static constexpr int kAtOnce = 4;  // So that their loads overlap.
+
+  static JK_DEVICE int64_t NextCut(int64_t position, int level) {
+    return ((position >> kLevelBits * level) + 1) << kLevelBits * level;
   }
 
-  // The whole tiles in a range. If there are none, the result is {0, 0}.
-  static JK_DEVICE Range TilesIn(Range range) {
-    const Range whole{CeilDivide(range.begin, kTile), range.end / kTile};
-    return whole.begin < whole.end ? whole : Range{0, 0};
+  JK_DEVICE bool Has(int64_t position, uint32_t key) const {
+    return position < positions && keys[position] == key;
   }
 
-  // What is left of a range before its tiles, on side 0, or after them.
-  static JK_DEVICE Range Beside(Range range, Range whole, int side) {
-    if (whole.begin == whole.end) return {range.begin, side ? range.begin : range.end};
-    return side ? Range{whole.end * kTile, range.end} : Range{range.begin, whole.begin * kTile};
+  // Ids that only list a row come after those of the terms.
+  JK_DEVICE Term TermAt(uint32_t position) const {
+    const uint32_t term = order ? order[position] - first_place : position;
+    if (term >= count) return {-1, 1};
+    const uint32_t row = sources ? sources[term] : term;
+    return {row < value_rows ? int32_t(row) : -1, weights ? weights[term] : 1};
+  }
+
+  JK_DEVICE int64_t At(Term term, int64_t column) const { return term.row * stride + column; }
+
+  template <typename T, int V>
+  static JK_DEVICE void Add(Pack<T, V>& sum, Term term, const Pack<T, V>& x) {
+    ForEachIndex<V>([&](int e) { sum[e] += T(term.weight) * x[e]; });
   }
 };
 
 // Takes the sorted keys from the call.
 std::vector<Listing> ListTables(Call& call, const std::vector<Terms>& tables);
 
-// Takes scratch for the tiles, and sums them. Until then, Listing::Sum must not be called.
+// Takes scratch for the pieces, and sums them. Until then, Listing::Sum must not be called.
 template <typename T>
-void SumTiles(Call& call, std::vector<Listing>& listings);
+void SumPieces(Call& call, std::vector<Listing>& listings);
 
 }  // namespace jk::cuda

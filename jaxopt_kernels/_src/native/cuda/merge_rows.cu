@@ -10,6 +10,7 @@ namespace {
 template <typename T>
 struct RowSums {
   using Shared = NoSharedMemory;
+  using Formats = AnyFormats<T>;
   Listing table;
   const uint32_t* ranks = nullptr;  // Given for a merge, as is `distinct`.
   int32_t* distinct = nullptr;
@@ -20,20 +21,24 @@ struct RowSums {
 
   JK_DEVICE void operator()(int block, Shared&) const {
     const Share share = grid.Find(block);
-    // A row without elements still has an id.
-    const int64_t row_size = std::max<int64_t>(table.row_size, 1);
     EachThread([&](int thread) {
-      share.ForEachPack<T>(rows * row_size, table.packs, thread, [&](auto width, int64_t at) {
-        constexpr int V = decltype(width)::value;
-        const int64_t row = at / row_size, column = at - row * row_size;
-        const int64_t position = table.keys ? Find(row) : -1;
-        if (distinct && !column)
-          distinct[row] = position < 0 ? table.num_rows : table.Row(position);
-        if (!table.row_size) return;
-        Pack<T, V> sum{};
-        if (position >= 0) sum = table.Sum<T, V>(position, column);
-        if (bag_length) table.AddTerms(sum, {row * bag_length, (row + 1) * bag_length}, column);
-        StorePack(sums, at, sum);
+      table.teams.ForEachRow(share, rows, thread, [&](uint32_t row) { Write(row, thread); });
+    });
+  }
+
+  JK_DEVICE void Write(int64_t row, int thread) const {
+    const int64_t position = table.keys ? Find(row) : -1;
+    if (distinct && !table.teams.LaneOf(thread)) {
+      distinct[row] = position < 0 ? table.num_rows : table.Row(position);
+    }
+    const Run run = position < 0 ? Run{0, 0, {-1, 1}, -1} : table.RunAt(position);
+    const Range bag{row * bag_length, (row + 1) * bag_length};
+    WithWidth<Formats>(table.packs, [&](auto width) {
+      constexpr int V = decltype(width)::value;
+      table.teams.ForEachColumn<V>(table.row_size, thread, [&](int64_t column) {
+        StorePack(sums, row * table.row_size + column,
+                  bag_length ? table.SumTerms<Formats, V>(bag, 0, column)
+                             : table.Sum<Formats, V>(run, column));
       });
     });
   }
@@ -65,10 +70,11 @@ void WriteSums(Call& call, const Terms& terms, bool merges) {
   kernel.sums = call.Output<T>(kernel.rows * terms.row_size);
   if (!call.IsReady()) return;
 
-  SumTiles<T>(call, listings);
-  kernel.table = listings[0];
-  kernel.table.packs &= terms.row_size && IsAligned(kernel.sums, kPackSize * sizeof(T));
-  kernel.grid.Add(kernel.rows * std::max<int64_t>(terms.row_size, 1), kRowShare);
+  SumPieces<T>(call, listings);
+  Listing& table = kernel.table = listings[0];
+  table.packs &= HoldsPacks(kernel.sums, sizeof(T), kPackSize);
+  table.teams = Teams(table.row_size, table.packs, /*packs_of_lane=*/merges ? 4 : 1);
+  kernel.grid.Add(table.teams.Blocks(kernel.rows));
   call.Launch(kernel.grid.blocks(), kernel);
 }
 

@@ -6,47 +6,47 @@
 namespace jk::cuda {
 namespace {
 
-template <typename Word>
+template <typename Unit>
 struct Copy {
   using Shared = NoSharedMemory;
-  Word *table, *listed;
+  Unit *table, *listed;
   const int32_t* ids;
-  int64_t rows, row_words, size;
+  int64_t rows, row_units, size;
   bool puts;
   Grid grid = {};
 
   JK_DEVICE void operator()(int block, Shared&) const {
-    const Range words = grid.Find(block).Of(size, kThreads);
+    const Range units = grid.Find(block).Of(size, kThreads);
     EachThread([&](int thread) {
-      for (int64_t i = words.begin + thread; i < words.end; i += kThreads) {
-        const int64_t place = i / row_words, id = ids[place], at = i + (id - place) * row_words;
+      for (int64_t i = units.begin + thread; i < units.end; i += kThreads) {
+        const int64_t place = i / row_units, id = ids[place], at = i + (id - place) * row_units;
         if (id >= 0 && id < rows) {
           puts ? table[at] = listed[i] : listed[i] = table[at];
         } else if (!puts) {
-          listed[i] = Word{};
+          listed[i] = Unit{};
         }
       }
     });
   }
 };
 
-// Returns whether the rows consist of such words.
-template <typename Word>
+// Returns whether the rows consist of such units.
+template <typename Unit>
 bool CopyAs(Call& call, const MovedRows& moved, bool puts) {
-  constexpr int64_t kBytes = sizeof(Word);
+  constexpr int64_t kBytes = sizeof(Unit);
   void *table = moved.table.data, *block = moved.block.data;
   if (moved.RowBytes() % kBytes || !IsAligned(table, kBytes) || !IsAligned(block, kBytes)) {
     return false;
   }
-  const int64_t words = moved.RowBytes() / kBytes;
-  Copy<Word> kernel{static_cast<Word*>(table),
-                    static_cast<Word*>(block),
+  const int64_t units = moved.RowBytes() / kBytes;
+  Copy<Unit> kernel{static_cast<Unit*>(table),
+                    static_cast<Unit*>(block),
                     moved.ids,
                     moved.rows,
-                    words,
-                    moved.count * words,
+                    units,
+                    moved.count * units,
                     puts};
-  kernel.grid.Add(kernel.size, kThreads);
+  kernel.grid.Add(BlocksFor(kernel.size, kThreads));
   call.Launch(kernel.grid.blocks(), kernel);
   return true;
 }

@@ -14,11 +14,12 @@ struct Result {
   bool* is_finite = nullptr;  // In their place. With a shrink of 0, the second is 0 or NaN.
 };
 
-template <typename T, typename Cover>
-struct Squares {
+template <typename Formats, typename Cover>
+struct SquareSums {
+  using T = typename Formats::Number;
   using Shared = BlockSums<T, 2>;
   Result<T> result;
-  double* partials;
+  Partials partials;
   Grid grid = {};
   Cover covers[kMaxLeaves] = {};
 
@@ -26,19 +27,19 @@ struct Squares {
     const Share share = grid.Find(block);
     const T shrink = LookUp(result.shrink, result.numbers);
     shared.Gather([&](int thread, T* sums) {
-      auto visit = [&](auto width, int64_t, const auto& values) {
+      auto visit = [&](auto width, Place, const auto& values, bool) {
         const auto x = values();
         ForEachIndex<decltype(width)::value>(
             [&](int e) { sums[0] += x[e] * x[e], sums[1] += (x[e] * shrink) * (x[e] * shrink); });
       };
-      covers[share.leaf].template ForEachPack<T>(share, thread, visit);
+      covers[share.leaf].template ForEachPack<Formats, 4>(share, thread, visit);
     });
     EachThread([&](int thread) {
       if (thread) return;
       // Shrunk, the squares of ordinary numbers underflow in T.
       const double plain = shared[0];
-      partials[2 * block] = plain;
-      partials[2 * block + 1] = std::isinf(plain) ? shared[1] : plain * shrink * shrink;
+      double* own = partials.sums + 2 * partials.grid.BlockOf(share);
+      own[0] = plain, own[1] = std::isinf(plain) ? shared[1] : plain * shrink * shrink;
     });
   }
 };
@@ -62,17 +63,26 @@ struct Total {
 template <typename T, typename Cover>
 void SumSquaresOf(Call& call, const std::vector<Cover>& covers, Result<T> result) {
   int64_t blocks = 0, done = 0;
-  for (const Cover& cover : covers) blocks += Grid::BlocksFor(cover.size(), Cover::kLeastShare);
+  for (const Cover& cover : covers) blocks += cover.Blocks();
   double* partials = call.Scratch<double>(2 * blocks);
   if (call.error().failure()) return;
   InBatches(covers, [&](const Cover* batch, int count) {
-    Squares<T, Cover> kernel{result, partials + 2 * done};
-    for (int i = 0; i < count; ++i) {
-      kernel.covers[i] = batch[i];
-      kernel.grid.Add(batch[i].size(), Cover::kLeastShare);
+    Partials own{partials + 2 * done};
+    for (int i = 0; i < count; ++i) own.grid.Add(batch[i].Blocks());
+    Grid left = own.grid;
+    auto launch = [&](auto formats) {
+      using Formats = decltype(formats);
+      SquareSums<Formats, Cover> kernel{result, own};
+      kernel.grid = left.Take([&](int i) { return Suits<Formats>(batch[i]); });
+      std::copy_n(batch, count, kernel.covers);
+      call.Launch(kernel.grid.blocks(), kernel);
+    };
+    if constexpr (std::is_same_v<T, float>) {
+      launch(Float32());
+      if constexpr (std::is_same_v<Cover, Elements>) launch(NarrowGradients());
     }
-    call.Launch(kernel.grid.blocks(), kernel);
-    done += kernel.grid.blocks();
+    launch(AnyFormats<T>());
+    done += own.grid.blocks();
   });
   call.Launch(1, Total<T>{result, partials, blocks});
 }
@@ -112,7 +122,7 @@ void MergedSquares(Call& call) {
   std::vector<Listing> listings = ListTables(call, terms);
   const Result<T> result = SumsOf<T>(call);
   if (!call.IsReady()) return;
-  SumTiles<T>(call, listings);
+  SumPieces<T>(call, listings);
   SumSquaresOf(call, listings, result);
 }
 

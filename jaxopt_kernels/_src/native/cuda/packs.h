@@ -1,15 +1,16 @@
-// Moves a few neighbouring elements of an array, in any format, with one instruction.
+// Moves a few neighbouring elements of an array, 128 bits at a time if they have as many.
 #pragma once
 
-#include "../ffi/storage.h"
 #include "device.h"
 
 namespace jk::cuda {
 
-inline constexpr int kPackSize = 4;
+inline constexpr int kPackBytes = 16;
+// The elements in a pack, except in the dense loops of narrow formats, which take more.
+inline constexpr int kPackSize = kPackBytes / sizeof(float);
 
 template <typename T, int V>
-struct alignas(sizeof(T) * V) Pack {
+struct alignas(sizeof(T) * V < kPackBytes ? sizeof(T) * V : kPackBytes) Pack {
   T x[V];
 
   JK_DEVICE T& operator[](int e) { return x[e]; }
@@ -17,9 +18,11 @@ struct alignas(sizeof(T) * V) Pack {
 };
 
 template <int V>
-struct Width {
-  static constexpr int value = V;
-};
+using Width = std::integral_constant<int, V>;
+
+inline bool HoldsPacks(const void* array, int element_bytes, int width) {
+  return IsAligned(array, std::clamp(element_bytes * width, 1, kPackBytes));
+}
 
 template <int V, typename Visit>
 JK_DEVICE void ForEachIndex(const Visit& visit) {
@@ -27,109 +30,68 @@ JK_DEVICE void ForEachIndex(const Visit& visit) {
   for (int e = 0; e < V; ++e) visit(e);
 }
 
-template <typename Stored, int V>
-JK_DEVICE void StorePack(void* array, int64_t at, const Pack<Stored, V>& x) {
-  static_cast<Pack<Stored, V>*>(array)[at / V] = x;
+template <int V, typename Value>
+JK_DEVICE auto PackOf(const Value& value) {
+  Pack<decltype(value(0)), V> pack;
+  ForEachIndex<V>([&](int e) { pack[e] = value(e); });
+  return pack;
 }
 
-// Whether these arrays can be moved in packs. Otherwise they are moved one element at a time.
-inline bool Packs(const Storage& x) {
-  auto fits = [](void* array, size_t bytes) {
-    return !array || IsAligned(array, kPackSize * bytes);
-  };
-  return x.dtype != ffi::F64 && fits(x.first, x.first_bytes) && fits(x.second, x.second_bytes);
+// The unsigned integer of that many bytes, or of four.
+template <size_t kBytes>
+using Word =
+    std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+
+// Narrow elements cross as whole words. nvcc would not join them into one access.
+template <typename Stored, int V>
+using Words = Pack<Word<sizeof(Stored) * V>, (sizeof(Stored) * V + 3) / 4>;
+
+template <typename Stored, int V>
+JK_DEVICE void StorePack(void* array, int64_t at, const Pack<Stored, V>& x) {
+  auto* place = reinterpret_cast<Words<Stored, V>*>(static_cast<Stored*>(array) + at);
+  Words<Stored, V> words{};
+  if constexpr (sizeof(Stored) >= 4) {
+    words = BitCast<Words<Stored, V>>(x);
+  } else {
+    constexpr int kInWord = 4 / sizeof(Stored), kBits = 8 * sizeof(Stored);
+    ForEachIndex<V>([&](int e) {
+      words[e / kInWord] |= uint32_t{Word<sizeof(Stored)>(x[e])} << e % kInWord * kBits;
+    });
+  }
+  if constexpr (sizeof(words) < kPackBytes) {
+    *place = words;
+  } else {
+    ForEachIndex<sizeof(words) / kPackBytes>(
+        [&](int k) { Store128Bits(place->x + 4 * k, words.x + 4 * k); });
+  }
 }
 
 // V elements as they are stored, or zeros. A thread fetches all its arrays before it looks into
-// any, so that their loads overlap although their formats are known only at run time.
-template <typename T, int V, Role kRole>
-class StoredPack {
+// any, so that their loads overlap even if their dtypes are known only at run time.
+template <int V>
+class Fetched {
  public:
-  JK_DEVICE StoredPack& Fetch(const Storage& storage, int64_t at) {
-    WithFormat(storage, [&](auto x) {
-      FetchWords<sizeof(x.first)>(storage.first, at, first_);
-      if constexpr (decltype(x)::kArrays > 1)
-        FetchWords<sizeof(x.second)>(storage.second, at, second_);
-    });
-    return *this;
-  }
-
-  JK_DEVICE Pack<T, V> Load(const Storage& storage) const {
-    Pack<T, V> values{};
-    WithFormat(storage, [&](auto x) {
-      ForEachIndex<V>([&](int e) {
-        x.first = Get<decltype(x.first)>(first_, e);
-        if constexpr (decltype(x)::kArrays > 1) x.second = Get<decltype(x.second)>(second_, e);
-        values[e] = T(x.Load());
-      });
-    });
-    return values;
-  }
-
-  // Stores value(the format, e) as element e, with the noise of the leaf's elements from `element`
-  // on. A format that has no use for noise makes none.
-  template <typename Value>
-  static JK_DEVICE void Store(const Storage& storage, int64_t at, uint32_t key, const Runs& runs,
-                              int64_t element, const Value& value) {
-    WithFormat(storage, [&](auto format) {
-      const uint32_t index = runs.IndexInWhole(element);
-      decltype(format) x[V];
-      ForEachIndex<V>([&](int e) {
-        x[e] = format.Store(value(format, e), Hash(key, index + e) * storage.noise_factor);
-      });
-      auto store = [&](void* array, const auto& part) {
-        Pack<decltype(part(0)), V> pack;
-        ForEachIndex<V>([&](int e) { pack[e] = part(e); });
-        StorePack(array, at, pack);
-      };
-      store(storage.first, [&](int e) { return x[e].first; });
-      if constexpr (decltype(format)::kArrays > 1)
-        store(storage.second, [&](int e) { return x[e].second; });
-    });
-  }
-
-  template <typename Use>
-  static JK_DEVICE void WithFormat(const Storage& storage, const Use& use) {
-    storage.WithFormat<T, kRole>([&](auto format) {
-      if constexpr (V == 1 || sizeof(format.first) < sizeof(double)) use(format);  // See Packs.
-    });
-  }
-
- private:
-  template <int kBytes>
-  static JK_DEVICE void FetchWords(const void* array, int64_t at, uint32_t* words) {
-    using Word = std::conditional_t<V * kBytes == 2, uint16_t, uint32_t>;
-    constexpr int kWords = V * kBytes / sizeof(Word);
-    const auto pack = static_cast<const Pack<Word, kWords>*>(array)[at / V];
-    ForEachIndex<kWords>([&](int k) { words[k] = pack[k]; });
+  template <typename Stored>
+  JK_DEVICE void Fetch(const void* array, int64_t at) {
+    const void* place = static_cast<const Stored*>(array) + at;
+    const auto words = *static_cast<const Words<Stored, V>*>(place);
+    ForEachIndex<sizeof(words) / sizeof(words[0])>([&](int k) { words_[k] = words[k]; });
   }
 
   template <typename Stored>
-  static JK_DEVICE Stored Get(const uint32_t* words, int e) {
-    if constexpr (sizeof(Stored) == 2) {
-      return Stored(words[e / 2] >> e % 2 * 16 & 0xFFFF);
+  JK_DEVICE Stored Get(int e) const {
+    if constexpr (sizeof(Stored) == 8) {
+      return BitCast<Stored>(uint64_t{words_[1]} << 32 | words_[0]);
     } else if constexpr (sizeof(Stored) == 4) {
-      return BitCast<Stored>(words[e]);
+      return BitCast<Stored>(words_[e]);
     } else {
-      return BitCast<Stored>(uint64_t{words[1]} << 32 | words[0]);
+      constexpr int kInWord = 4 / sizeof(Stored), kBits = 8 * sizeof(Stored);
+      return Stored(Word<sizeof(Stored)>(words_[e / kInWord] >> e % kInWord * kBits));
     }
   }
 
-  uint32_t first_[V == 1 ? 2 : V] = {}, second_[V] = {};
+ private:
+  uint32_t words_[V == 1 ? 2 : V] = {};  // float64 goes one element at a time.
 };
-
-template <typename T, int V, Role kRole = kGradient>
-JK_DEVICE Pack<T, V> LoadPack(const Storage& storage, int64_t at) {
-  return StoredPack<T, V, kRole>().Fetch(storage, at).Load(storage);
-}
-
-// Calls use(Width). Only float32 arithmetic is worth a second copy of each loop.
-template <typename T, typename Use>
-JK_DEVICE void WithWidth(bool packs, const Use& use) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (packs) return use(Width<kPackSize>());
-  }
-  use(Width<1>());
-}
 
 }  // namespace jk::cuda

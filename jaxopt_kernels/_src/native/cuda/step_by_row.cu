@@ -1,102 +1,63 @@
-// Adagrad with one sum of squares for each row. A row's threads, its lanes, are in one block.
+// A row's team is in one warp. It reads the row twice, the second time from the cache.
 #include "../math/adagrad.h"
-#include "steps.h"
+#include "step_by_row.h"
+#include "summary.h"
 
 namespace jk::cuda {
 namespace {
 
-// As many as the row has packs, and a power of two.
-JK_PORTABLE int LanesOf(const Listing& table) {
-  int lanes = 1;
-  while (lanes < kThreads && lanes * (table.packs ? kPackSize : 1) < table.row_size) lanes *= 2;
-  return lanes;
-}
-
-template <typename T>
+template <typename Formats>
 struct ByRow {
-  struct Shared {
-    T squares[kThreads], scales[kThreads];
-    T gradients[kPackSize][kThreads];  // Each lane's first pack, which is then summed only once.
-  };
+  using T = typename Formats::Number;
+  using Shared = BlockSums<T, 1>;
+  using View = LeafView<Formats, SlotsUpTo<0>>;
+  static constexpr int kBlocksPerCore = Formats::kIsGeneral ? 2 : 3;
   Plan<T, Listing> plan;
   Adagrad<T> stand_in;
+  Ones<T> ones;
+  Partials changes;
 
   JK_DEVICE void operator()(int block, Shared& shared) const {
+    ones.Write(block, plan.grid);
     const Share share = plan.grid.Find(block);
+    if (plan.IsSkipped()) return ClearChange<Formats>(plan, share);
     const Listing& table = plan.covers[share.leaf];
-    const int at_once = kThreads / LanesOf(table);
-    const Range positions = share.Of(table.positions, at_once);
-    WithWidth<T>(table.packs, [&](auto width) {
-      for (int64_t first = positions.begin; first < positions.end; first += at_once) {
-        StepRows<decltype(width)::value>(share.leaf, {first, positions.end}, shared);
-      }
-    });
-  }
-
-  template <int V>
-  JK_DEVICE void StepRows(int index, Range positions, Shared& shared) const {
-    const Listing& table = plan.covers[index];
-    const LeafArrays& arrays = plan.leaves[index];
-    const BlockLeaf<T> leaf(plan, index);
+    const View leaf(plan, share.leaf);
     const Adagrad<T> rule = LookUpAll(stand_in, plan.numbers);
-    const int lanes = LanesOf(table);
-    auto row_of = [&](int thread) {
-      const int64_t position = positions.begin + thread / lanes;
-      return position < positions.end ? table.Row(position) : -1;
-    };
-    auto for_each_pack = [&](int thread, const auto& visit) {
-      const int64_t row = row_of(thread), position = positions.begin + thread / lanes;
-      JK_UNROLL_BY(1)
-      for (int64_t column = thread % lanes * V; row >= 0 && column < table.row_size;
-           column += lanes * V) {
-        visit(row * table.row_size + column, column < lanes * V,
-              [&] { return table.Sum<T, V>(position, column); });
-      }
-    };
-
-    if (plan.IsSkipped()) {
-      return EachThread([&](int thread) {
-        for_each_pack(thread, [&](int64_t at, bool, const auto&) {
-          if (arrays.change) StorePack(arrays.change, at, Pack<T, V>{});
+    const LeafArrays& arrays = plan.leaves[share.leaf];
+    shared.Leave(changes, share, [&](int thread, T* squared_change) {
+      WithWidth<Formats>(table.packs, [&](auto width) {
+        constexpr int V = decltype(width)::value;
+        table.ForEachRow(share, thread, [&](int64_t row, const Run& run) {
+          auto for_each_pack = [&](bool reads_param, const auto& visit) {
+            table.ForEachPlace<Formats, V>(row, thread, [&](Place place, int64_t column) {
+              auto gradient = [&] { return table.Sum<Formats, V>(run, column); };
+              visit(leaf.template Read<V>(place, reads_param, gradient));
+            });
+          };
+          const Lanes team{table.teams.LaneOf(thread), table.teams.lanes()};
+          T squares = 0, scale = 0;
+          StoredPack<Formats, kSlot, 1> old;
+          if (!team.own) old.Fetch(arrays.slots[0], row);
+          for_each_pack(arrays.Has(kDecays), [&](const auto& values) {
+            ForEachIndex<V>([&](int e) { squares += rule.Square(leaf.At(values, e)); });
+          });
+          squares = team.ToFirst(squares, std::plus<T>());
+          if (!team.own) {
+            const T s = old.Load(arrays.slots[0])[0] + squares / table.row_size;
+            old.Store(arrays.slots[0], row, leaf.KeyAt(row * table.row_size),
+                      [&](auto, int) { return s; });
+            scale = rule.root.Scaled(1, s);
+          }
+          if (!leaf.moves()) return;
+          scale = team.From(0, scale);
+          for_each_pack(true, [&](const auto& values) {
+            const auto change =
+                PackOf<V>([&](int e) { return rule.ChangeInRow(leaf.At(values, e), scale); });
+            leaf.Move(values, change);
+            ForEachIndex<V>([&](int e) { *squared_change += change[e] * change[e]; });
+          });
         });
-      });
-    }
-    EachThread([&](int thread) {
-      T squares = 0;
-      for_each_pack(thread, [&](int64_t at, bool is_first, const auto& gradient) {
-        const auto values = leaf.template Read<V, 0>(at, arrays.Has(kDecays), [&] {
-          const Pack<T, V> g = gradient();
-          if (is_first) ForEachIndex<V>([&](int e) { shared.gradients[e][thread] = g[e]; });
-          return g;
-        });
-        ForEachIndex<V>([&](int e) { squares += rule.Square(leaf.At(values, e)); });
-      });
-      shared.squares[thread] = squares;
-    });
-    EachThread([&](int thread) {
-      const int64_t row = thread % lanes ? -1 : row_of(thread);
-      if (row < 0) return;
-      T squares = 0;
-      for (int lane = 0; lane < lanes; ++lane) squares += shared.squares[thread + lane];
-      Pack<T, 1> s = LoadPack<T, 1, kSlot>(arrays.slots[0], row);
-      s[0] += squares / table.row_size;
-      leaf.WriteSlot(0, row, row * table.row_size, s);
-      shared.scales[thread / lanes] = rule.root.Scaled(1, s[0]);
-    });
-    if (!leaf.moves()) return;
-    EachThread([&](int thread) {
-      for_each_pack(thread, [&](int64_t at, bool is_first, const auto& gradient) {
-        const auto values = leaf.template Read<V, 0>(at, true, [&] {
-          if (!is_first) return gradient();
-          Pack<T, V> g;
-          ForEachIndex<V>([&](int e) { g[e] = shared.gradients[e][thread]; });
-          return g;
-        });
-        Pack<T, V> change;
-        ForEachIndex<V>([&](int e) {
-          change[e] = rule.ChangeInRow(leaf.At(values, e), shared.scales[thread / lanes]);
-        });
-        leaf.Move(at, values.p, change);
       });
     });
   }
@@ -106,14 +67,23 @@ struct ByRow {
 
 template <typename T>
 void StepByRow(Call& call, const Step<T>& step, std::vector<Listing> listings) {
-  SumTiles<T>(call, listings);
-  ByRow<T> kernel{{call, step, listings}, Adagrad<T>(call)};
+  SumPieces<T>(call, listings);
+  Plan<T, Listing> plan(call, step, listings);
+  Grid left;
   for (size_t i = 0; i < listings.size(); ++i) {
-    const Listing& table = kernel.plan.covers[i];
-    kernel.plan.grid.Add(table.row_size ? table.positions : 0, kThreads / LanesOf(table));
+    plan.covers[i].Adapt(Lines(), true, /*most_lanes=*/kWarpSize);
+    left.Add(plan.covers[i].Blocks());
   }
-  call.Launch(static_cast<int>(listings.size()), Conclude<T>(call, step));
-  call.Launch(kernel.plan.grid.blocks(), kernel);
+  const SumChanges<T> changes(call, step, left);
+  if (!left.blocks()) call.Launch(left.leaves(), Conclude<T>(call, step));
+  auto launch = [&](auto formats) {
+    using Formats = decltype(formats);
+    const int blocks = plan.template TakeFrom<Formats, Adagrad<T>>(left);
+    call.Launch(blocks, ByRow<Formats>{plan, Adagrad<T>(call), {step.summary}, changes.partials});
+  };
+  if constexpr (std::is_same_v<T, float>) launch(Float32());
+  launch(AnyFormats<T>());
+  changes.LaunchIfWanted(call);
 }
 
 template void StepByRow(Call&, const Step<float>&, std::vector<Listing>);

@@ -30,8 +30,6 @@ class Arguments : public Operands {
   // Arithmetic is in the dtype of the numbers.
   bool IsDouble() const { return numbers_.dtype == ffi::F64; }
 
-  bool IsOnHost() const { return memory_ == Memory::kHost; }
-
   std::optional<double> OptionalNumber(std::string_view name) const {
     std::optional<double> found;
     for (size_t i = 0, at = 0; i < static_cast<size_t>(numbers_.size); ++i) {

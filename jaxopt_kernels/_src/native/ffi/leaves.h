@@ -33,8 +33,8 @@ enum LeafFlags : int64_t {
   kWantsRatio = 256,
   kByRow = 512,  // Its slots have one value for each row.
   kHasTerms = 1024,
-  kScalesSlices = 2048,  // Its lr_scale is a vector along axis 0. Only for a CPU.
-  kSumsChanges = 4096,   // Set for all leaves of a call, or for none. Only for a CPU.
+  kScalesSlices = 2048,  // Its lr_scale is a vector along axis 0.
+  kSumsChanges = 4096,   // Set for all leaves of a call, or for none.
 };
 
 // What a kernel writes of a leaf. A CUDA launch carries a copy.
@@ -42,6 +42,7 @@ struct LeafArrays {
   Storage param, slots[kMaxSlots];
   Runs runs;
   void* change = nullptr;
+  int64_t line = 0;  // If its slots are in 8-bit blocks, the elements along which those run.
   uint32_t flags = 0, salt = 0;  // With the call's key, the salt gives the leaf's.
   // Whether a step can go on from slots that it has stored. Otherwise it stores them last.
   bool has_exact_slots = true;
@@ -52,8 +53,7 @@ struct LeafArrays {
 template <typename T>
 struct Leaf : LeafArrays {
   int64_t rows, row_size, id_count = 0;
-  // If its slots are in 8-bit blocks: the elements along which those run, and the blocks in a row.
-  int64_t line = 0, row_blocks = 0;
+  int64_t row_blocks = 0;  // If its slots are in 8-bit blocks.
   int element_slots;
   Floats grad;
   Terms terms;
@@ -73,8 +73,8 @@ struct Leaf : LeafArrays {
     if (apply) call.Overwrite(given);
     param = Storage(given, given_salt ? NoiseFactor(0) : 0);
     if (Has(kHasMaster)) TakeMaster(call, apply);
-    const bool in_blocks = ffi::ByteWidth(call.NextDtype()) == 1 && element_slots &&
-                           std::is_same_v<T, float> && call.IsOnHost();
+    const bool in_blocks =
+        ffi::ByteWidth(call.NextDtype()) == 1 && element_slots && std::is_same_v<T, float>;
     for (int k = 0; k < slot_count; ++k) {
       if (in_blocks) {
         TakeBlocks(call, k, k + 1 == slot_count);
@@ -122,7 +122,7 @@ struct Leaf : LeafArrays {
   void TakeMaster(Arguments& call, bool apply) {
     const ffi::DataType dtype = call.NextDtype();
     const bool is_rest = (dtype == ffi::S8 || dtype == ffi::S16) && param.dtype == ffi::BF16;
-    const Floats master = call.Input(is_rest && call.IsOnHost() ? dtype : kDtype<T>, size());
+    const Floats master = call.Input(is_rest ? dtype : kDtype<T>, size());
     if (apply) call.Overwrite(master);
     param.AddMaster(master);
   }
@@ -195,7 +195,7 @@ struct Step : Leaves<T> {
   T* summary;
   T* squared_changes = nullptr;  // Of the rows that have a gradient, before rounding.
 
-  Step(Arguments& call, int slot_count)
+  Step(Arguments& call, int slot_count, bool rule_has_ratio)
       : Leaves<T>(call, slot_count, call.Option("apply")),
         by_row(call.Option("by_row")),
         has_terms(Terms::CountIn(call) > 0),
@@ -218,6 +218,7 @@ struct Step : Leaves<T> {
       leaf.TakeGradient(call, i);
       call.Require(leaf.Has(kByRow) == by_row && leaf.Has(kHasTerms) == has_terms,
                    "a call's leaves must be of one kind");
+      call.Require(rule_has_ratio || !leaf.Has(kHasRatio), "this rule's kernel has no trust ratio");
     }
   }
 };

@@ -13,7 +13,7 @@ enum Role { kParam, kSlot, kGradient };
 inline constexpr int64_t kShortestLine = 8;
 
 struct Storage {
-  // From kSplit on, only a CPU has them, and WithFormat does not list them.
+  // From kSquares on they are in blocks, and WithFormat does not list them.
   enum Kind : uint8_t { kPlain, kStochastic, kMaster, kSplit, kSquares, kSigned, kDirections };
 
   void *first = nullptr, *second = nullptr;  // A master, or each block's range.
@@ -37,8 +37,10 @@ struct Storage {
     kind = master.dtype == ffi::F32 ? kMaster : kSplit;
   }
 
+  JK_PORTABLE bool IsInBlocks() const { return kind >= kSquares; }
+
   JK_PORTABLE bool NeedsNoise() const {
-    return kind == kStochastic || kind >= kSquares || (kind == kSplit && second_bytes == 1);
+    return kind == kStochastic || IsInBlocks() || (kind == kSplit && second_bytes == 1);
   }
 
   // Whether this is one array of T, so that what is loaded is what was stored.
@@ -56,6 +58,7 @@ struct Storage {
       if (dtype == ffi::F32) return use(Plain<float>());
       if constexpr (kRole == kParam) {
         if (kind == kMaster) return With16Bits<Master>(use);
+        if (kind == kSplit) return second_bytes == 1 ? use(Split<int8_t>()) : use(Split<int16_t>());
       } else {
         if (dtype == ffi::F64) return use(Plain<double>());
       }

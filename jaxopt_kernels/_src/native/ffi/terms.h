@@ -35,7 +35,7 @@ struct Terms {
     values = call.AnyFloats(call.NextSize());
     if (flags & kHasSources) sources = call.Input<int32_t>(count = call.NextSize());
     if (flags & kHasWeights) weights = call.Input<float>(count);
-    call.Require(num_rows >= 0 && std::max({num_rows, id_count, count}) <= INT32_MAX,
+    call.Require(num_rows >= 0 && std::max({num_rows, id_count, count, value_rows}) <= INT32_MAX,
                  "there are too many rows or ids");
     call.Require(first >= 0 && row_size >= 0 && first <= stride - row_size,
                  "the columns are outside the values");

@@ -8,7 +8,7 @@ namespace jk {
 template <typename T>
 struct Adagrad : Rule {
   static constexpr const char* kKernels[1] = {"jk_adagrad"};
-  static constexpr int kSlots = 1;
+  static constexpr int kSlots = 1, kSquaresSlot = 0;
   static constexpr bool kDecayEntersSlots = true;
   RootScaling<T> root;
 

@@ -13,7 +13,7 @@ template <typename T>
 struct Adam : Rule {
   // One kernel, under two names for profiles: AdamW is LAMB in which no leaf has a ratio.
   static constexpr const char* kKernels[2] = {"jk_adamw", "jk_lamb"};
-  static constexpr int kSlots = 2;
+  static constexpr int kSlots = 2, kSquaresSlot = 1;
   static constexpr bool kDecayEntersSlots = false;
   T b1, one_minus_b1, b2, one_minus_b2, debias1, debias2, eps;
 

@@ -22,6 +22,9 @@ struct Element {
 //   Advance             Gives the slots their new values.
 //   Change              Says, from those, how far the parameter moves.
 struct Rule {
+  // Which slot 8-bit state keeps as squares. It lets CUDA compile a loop for the rule's formats.
+  static constexpr int kSquaresSlot = -1;
+
   // A rule with several forms says whether a call's options ask for this one.
   template <typename Options>
   static bool IsMeant(Options&) {

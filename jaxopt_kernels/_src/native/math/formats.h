@@ -2,7 +2,7 @@
 //
 // A format is what one element has in its one or two arrays, `first` and `second`. Load gives the
 // value, and Store keeps a new one. Moved is the value to store for a parameter that changes.
-// ffi/storage.h lists the formats, and cpu/storage.cc and cuda/storage.h apply them. Those that
+// ffi/storage.h lists the formats, and cpu/storage.cc and cuda/formats.h apply them. Those that
 // need a whole block of elements are in codes.h.
 #pragma once
 

@@ -24,7 +24,7 @@ struct RootScaling {
 template <typename T, bool kCentered, bool kHasVelocity>
 struct RmsProp : Rule {
   static constexpr const char* kKernels[1] = {"jk_rmsprop"};
-  static constexpr int kSlots = 1 + kCentered + kHasVelocity;
+  static constexpr int kSlots = 1 + kCentered + kHasVelocity, kSquaresSlot = 0;
   static constexpr bool kDecayEntersSlots = true;
   T rho, one_minus_rho;
   RootScaling<T> root;
