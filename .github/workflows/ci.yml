@@ -21,4 +21,5 @@ jobs:
             3.11
           cache: pip
           cache-dependency-path: pyproject.toml
+      - uses: mamba-org/setup-micromamba@v2 # For nvcc 12.1.
       - run: .ci/run
