@@ -51,7 +51,7 @@ def run(*command: str | Path) -> str:
         return subprocess.run(command, capture_output=True, check=True).stdout.decode()
     except subprocess.CalledProcessError as error:
         output = (error.stdout + error.stderr).decode(errors="replace")
-        raise NotBuilt(f"{command[0]} failed:\n{output[-2000:]}") from None
+        raise NotBuilt(f"{command[0]} failed:\n{output[:2000]}") from None
 
 
 def compile_library(command: list[str], sources: list[Path], library: Path) -> None:
@@ -104,8 +104,9 @@ def build_for_cuda(library: Path) -> None:
     if not CUDA_SWITCH and not has_driver():
         raise NotBuilt("no NVIDIA driver was found")
     # Machine code for each generation since Ampere, and PTX for those that nvcc does not know.
-    known = re.findall(r"sm_([89]0|\d\d0)\b", run(nvcc, "--list-gpu-code"))
-    generations = re.findall(r"\d+", os.environ.get("CUDAARCHS", "")) or known
+    known = re.findall(r"sm_([89]\d|\d\d\d)\b", run(nvcc, "--list-gpu-code"))
+    asked = re.findall(r"\d+", os.environ.get("CUDAARCHS", ""))
+    generations = [x for x in known if (x in asked if asked else x.endswith("0"))]
     code = ",".join([*(f"sm_{number}" for number in generations), "compute_80"])
     # NVIDIA's wheels keep in lib what nvcc looks for in lib64.
     flags = [f"-gencode=arch=compute_80,code=[{code}]", f"-L{Path(nvcc).parents[1] / 'lib'}"]

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import optax
 
 from benchmarks import catching_up, pytorch, sparse, zipf
@@ -13,7 +14,10 @@ from benchmarks.machine import ON_CPU
 from benchmarks.shapes import BERT
 from benchmarks.targets import FLOOR, PEERS, Target, within
 
-ROWS, WIDTH, BATCH = (100_000, 128, 1024) if ON_CPU else (10_000_000, 128, 65_536)
+WIDTH, BATCH = 128, 1024 if ON_CPU else 65_536
+# A small GPU gets a shorter table, as a workload needs room for twelve.
+_MEMORY = 2**29 if ON_CPU else jax.devices()[0].memory_stats()["bytes_limit"]
+ROWS = min(10_000_000, _MEMORY // (12 * 4 * WIDTH))
 
 
 def retarget(workload: Workload) -> Workload:

@@ -15,11 +15,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-SECONDS, _SHOWN_LINES = 570, 60
+SECONDS, _SHOWN_LINES, _TIMED_OUT = 570, 70, "RAN OUT OF TIME"
 _PRINT_GENERATIONS = """
 import jax
 found = {str(round(10 * float(x.compute_capability))) for x in jax.devices("cuda")}
 print(f"generations={';'.join(found)}")
+"""
+# setup.py succeeds without the kernels, so this also loads them.
+_BUILD = """
+import subprocess, sys
+subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], check=True)
+from jaxopt_kernels._src.backend import library
+sys.exit(library.why_unavailable("cuda" if library.devices("cuda") else "cpu"))
 """
 _NO_GPU = (
     "**JAX found no CUDA GPU.** All of this ran on the CPU, some of it cut down. It says nothing "
@@ -39,7 +46,7 @@ class Part(NamedTuple):
     weight: float  # Its share of the time that the parts before it have left.
 
 
-def _parts(has_gpu: bool) -> list[Part]:
+def _parts() -> list[Part]:
     python = sys.executable
     tests = "ARGS=-m 'kernels and not slow' --tb=line " + " ".join(_CORE_TESTS)
 
@@ -47,8 +54,8 @@ def _parts(has_gpu: bool) -> list[Part]:
         return Part(title, [python, "-m", "benchmarks.gpu_rows", name], weight)
 
     return [
-        *[Part("GPUs", ["nvidia-smi"], 10)] * has_gpu,
-        Part("Build", [python, "setup.py", "-q", "build_ext", "--inplace"], 170),
+        Part("Machine", [python, "-c", "import jax; jax.print_environment_info()"], 15),
+        Part("Build", [python, "-c", _BUILD], 170),
         Part("Every kernel beside XLA", [python, "-m", "jaxopt_kernels", "--check"], 100),
         timing("Clipped LAMB", "lamb", 55),
         timing("AdamW", "adamw", 40),
@@ -75,7 +82,10 @@ def _run(command: list[str], seconds: float, variables: dict[str, str]) -> tuple
         try:
             outcome = f"FAILED with status {process.returncode}" if process.wait(seconds) else "ok"
         except subprocess.TimeoutExpired:
-            outcome = "RAN OUT OF TIME"
+            outcome = _TIMED_OUT
+            os.killpg(process.pid, signal.SIGINT)  # pytest then names what has failed so far.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(3)
         finally:
             with contextlib.suppress(ProcessLookupError):  # Its children would hold the GPU.
                 os.killpg(process.pid, signal.SIGKILL)
@@ -97,7 +107,7 @@ def write(path: Path, parts: list[Part], seconds: float, *, generations: str) ->
                 print(text, file=file, flush=True)
 
         say("# GPU report for jaxopt_kernels\n")
-        say(f"Built for generation {generations}." if generations else _NO_GPU)
+        say(f"The GPUs are of generation {generations}." if generations else _NO_GPU)
         for i, part in enumerate(parts):
             start, share = time.monotonic(), part.weight / sum(x.weight for x in parts[i:])
             outcome, printed = _run(part.command, share * (deadline - start), variables)
@@ -110,10 +120,12 @@ def write(path: Path, parts: list[Part], seconds: float, *, generations: str) ->
 
 def main() -> None:
     start, path = time.monotonic(), ROOT / "gpu-report.md"
-    _, printed = _run([sys.executable, "-c", _PRINT_GENERATIONS], 60, {})
+    outcome, printed = _run([sys.executable, "-c", _PRINT_GENERATIONS], 120, {})
+    if outcome == _TIMED_OUT:
+        sys.exit(f"JAX did not list its devices within two minutes. It printed:\n{printed}")
     generations = "".join(re.findall(r"^generations=(.*)", printed, re.MULTILINE))
     seconds = SECONDS - (time.monotonic() - start)
-    is_well = write(path, _parts(bool(generations)), seconds, generations=generations)
+    is_well = write(path, _parts(), seconds, generations=generations)
     print(f"Please paste {path} into a bug report, whether or not anything failed.")
     sys.exit(not is_well)
 

@@ -12,6 +12,7 @@ import optax
 
 import jaxopt_kernels as jk
 from benchmarks import gpu, machine, pytorch, report, transformer
+from benchmarks.catching_up import LAZY
 from benchmarks.examples import FIVE_BYTES, language_model
 from benchmarks.harness import Contender, Runner, Study, Workload, measure
 from benchmarks.machine import AUTO, ON_CPU
@@ -100,7 +101,8 @@ def _whole_steps() -> Iterator[Workload | Study]:
 
 
 def _table() -> Iterator[Workload]:
-    yield next(gpu.workloads())
+    workload = next(gpu.workloads())
+    yield workload._replace(contenders=[x for x in workload.contenders if x.name != LAZY])
 
 
 ROWS = {"lamb": _clipped_lamb, "adamw": _adamw, "table": _table, "step": _whole_steps}
@@ -109,6 +111,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=ROWS)
     print(machine.hardware())
+    if AUTO != "native":
+        print("The CUDA kernels are not available, so ALL OF THESE ROWS RUN ON XLA.")
     for item in ROWS[parser.parse_args().name]():
         if isinstance(item, Study):
             print(report.study(item.title, item.run(), with_targets=not ON_CPU))

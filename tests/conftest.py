@@ -43,6 +43,10 @@ if emulator := os.environ.get("JAXOPT_KERNELS_EMULATOR"):
         path=Path(emulator).resolve(), xla_platform="cpu", is_proven=True
     )
 
+# On a GPU, the tests are what would prove the kernels. So "auto" picks them, as it then would.
+if library.devices("cuda"):
+    library.BUILDS["cuda"] = library.CUDA._replace(is_proven=True)
+
 with contextlib.suppress(ModuleNotFoundError):
     import hypothesis
 
@@ -62,6 +66,11 @@ FAR_REACHING = ("native", "auto", "catch", "lamb", "bfloat16", "Explicit", "jit"
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def cuda_as_installed(monkeypatch):
+    monkeypatch.setitem(library.BUILDS, "cuda", library.CUDA)
 
 
 @pytest.fixture

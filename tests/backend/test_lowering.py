@@ -184,7 +184,7 @@ def test_the_cases_cover_every_public_function():
 @pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", CASES)
-def test_accelerators_get_no_custom_call_and_no_float64(name, dtype, x64):
+def test_accelerators_get_no_custom_call_and_no_float64(cuda_as_installed, name, dtype, x64):
     with jax.enable_x64(x64):
         traced = trace(CASES[name].run, dtype)
         for platform in PLATFORMS:

@@ -39,7 +39,8 @@ struct Region {
 
 // Where each of a call's buffers goes in device memory.
 struct Layout {
-  std::map<void*, Region> regions;
+  // By address and size, as a shard may start where its whole array does.
+  std::map<std::pair<void*, size_t>, Region> regions;
   size_t bytes = kGap;
 
   explicit Layout(const XLA_FFI_CallFrame& frame) {
@@ -58,7 +59,7 @@ struct Layout {
     const size_t size = BytesOf(buffer), width = ffi::ByteWidth(ffi::DataType(buffer.dtype));
     if (!size) return nullptr;
     const size_t offset = bytes + jk_emulator_shift_elements * width + jk_emulator_shift_bytes;
-    const auto [found, is_new] = regions.try_emplace(buffer.data, Region{offset, size});
+    const auto [found, is_new] = regions.try_emplace({buffer.data, size}, Region{offset, size});
     if (is_new) bytes = (offset + size + 2 * kGap - 1) / kGap * kGap;
     return &found->second;
   }
@@ -84,16 +85,18 @@ class DeviceMemory {
     reversed = reverses_;
     std::memset(base_, garbage_ = Garbage(), layout_.bytes);
     ASAN_POISON_MEMORY_REGION(base_, layout_.bytes);
-    for (const auto& [data, region] : layout_.regions) {
+    for (const auto& [host, region] : layout_.regions) {
       ASAN_UNPOISON_MEMORY_REGION(At(region), region.bytes);
-      if (region.is_operand) std::memcpy(base_ + region.offset, data, region.bytes);
+      if (region.is_operand) std::memcpy(base_ + region.offset, host.first, region.bytes);
     }
     std::vector<XLA_FFI_Buffer> buffers(frame.args.size + frame.rets.size);
     std::vector<void*> pointers;
     for (int64_t i = 0; i < frame.args.size + frame.rets.size; ++i) {
       void* given = i < frame.args.size ? frame.args.args[i] : frame.rets.rets[i - frame.args.size];
       XLA_FFI_Buffer& buffer = buffers[i] = *static_cast<XLA_FFI_Buffer*>(given);
-      buffer.data = BytesOf(buffer) ? base_ + layout_.regions.at(buffer.data).offset : nullptr;
+      buffer.data = BytesOf(buffer)
+                        ? base_ + layout_.regions.at({buffer.data, BytesOf(buffer)}).offset
+                        : nullptr;
       pointers.push_back(&buffer);
     }
     frame.args.args = pointers.data(), frame.rets.rets = pointers.data() + frame.args.size;
@@ -108,10 +111,10 @@ class DeviceMemory {
   // A call that fails may write only its scratch.
   bool HasStrayWrite(bool failed) const {
     std::vector<char> expected(layout_.bytes, garbage_);
-    for (const auto& [data, region] : layout_.regions) {
+    for (const auto& [host, region] : layout_.regions) {
       const bool is_free = failed ? region.is_scratch : region.is_result;
       if (!is_free && !region.is_operand) continue;
-      std::memcpy(&expected[region.offset], is_free ? At(region) : data, region.bytes);
+      std::memcpy(&expected[region.offset], is_free ? At(region) : host.first, region.bytes);
     }
     return std::memcmp(base_, expected.data(), layout_.bytes);
   }
@@ -154,12 +157,12 @@ XLA_FFI_Error* Enter(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* frame) {
     if (memory->HasStrayWrite(error)) return Fault(*frame, "emulator: a stray write");
     if (error) return error;
   }
-  for (const auto& [data, region] : layout.regions) {
+  for (const auto& [host, region] : layout.regions) {
     if (!region.is_result || region.is_scratch) continue;
     if (std::memcmp(forward.At(region), backward.At(region), region.bytes)) {
       return Fault(*frame, "emulator: a result depends on the order of threads, or on garbage");
     }
-    std::memcpy(data, forward.At(region), region.bytes);
+    std::memcpy(host.first, forward.At(region), region.bytes);
   }
   return nullptr;
 }

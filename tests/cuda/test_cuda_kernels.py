@@ -89,18 +89,26 @@ def test_runs_of_any_length_are_summed_whole(width):
     assert_close(by_row, defined)
 
 
-def test_runs_of_random_lengths_are_summed_whole():
+@pytest.mark.parametrize("in_bags", [False, True])
+def test_runs_of_random_lengths_are_summed_whole(in_bags):
     rng = np.random.default_rng(0)
-    merge = jax.jit(lambda ids, values: operations.merge(RowTerms(ids, values, 40), "native")[1])
+    sources = np.arange(17_000, dtype=np.int32) // (100 if in_bags else 1)
+
+    @jax.jit
+    def merge(ids, values):
+        terms = RowTerms(ids, values, 40, sources=jnp.asarray(sources) if in_bags else None)
+        return operations.merge(terms, "native")[1]
+
     for _ in range(12):
-        ids = np.int32(rng.choice(40, 4400, p=rng.dirichlet([0.1] * 40)))
+        ids = np.int32(rng.choice(40, len(sources), p=rng.dirichlet([0.1] * 40)))
         values, sums = rng.integers(-8, 9, (len(ids), 4)).astype("f"), np.zeros((40, 4), "f")
-        np.add.at(sums, np.unique(ids, return_inverse=True)[1], values)
+        np.add.at(sums, np.unique(ids, return_inverse=True)[1], values[sources])
         np.testing.assert_array_equal(merge(ids, values), sums)
 
 
 def test_a_table_with_more_rows_than_teams():
-    table, grad = np.zeros((2, 8192 * 8 + 9, 17), "f")
+    """Its two blocks have eight teams each."""
+    table, grad = np.zeros((2, 99, 17), "f")
     grad[[0, -10, -9, -1]] = 1
     tx = jk.adagrad(
         1.0, initial_accumulator_value=3.0, eps=0.0, rowwise_mask=True, backend="native"

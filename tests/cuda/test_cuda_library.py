@@ -23,3 +23,4 @@ def test_without_a_driver_it_says_so(monkeypatch):
     monkeypatch.setattr(library, "devices", lambda _: jax.devices())
     monkeypatch.setitem(library.BUILDS, "cuda", library.CUDA._replace(remedy="Not yet loaded."))
     assert library.why_unavailable("cuda") == "there is no NVIDIA driver."
+    library.load_kernels()  # The CPU's kernels, and XLA, can still run.

@@ -13,7 +13,11 @@ from support import FACTORIES, IS_EMULATED, needs_native
 import jaxopt_kernels as jk
 from jaxopt_kernels._src.backend import library
 
-pytestmark = [needs_native, pytest.mark.skipif(IS_EMULATED, reason="`make test` has these")]
+pytestmark = [
+    needs_native,
+    pytest.mark.usefixtures("cuda_as_installed"),
+    pytest.mark.skipif(IS_EMULATED, reason="`make test` has these"),
+]
 GUARDED = {"weight_decay": 0.01, "max_grad_norm": 1.0, "skip_nonfinite": True}
 SIX_BYTES = {"master_weights": False, "state_dtype": jnp.bfloat16}
 TABLES = [jax.ShapeDtypeStruct((100_000 + i, 64), "float32") for i in range(26)]

@@ -146,7 +146,7 @@ def test_a_donated_step_is_one_call_and_copies_no_leaf(make, options):
     params = [jnp.ones(1001, dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16)]
     step = jax.jit(lambda p, s, g: jk.step(tx, g, s, p), donate_argnums=(0, 1))
     lines = step.lower(params, tx.init(params), params).compile().as_text().splitlines()
-    assert sum("custom-call(" in line for line in lines) == 2  # With the finite check, or the norm.
+    assert sum('_target="jk_' in line for line in lines) == 2  # With the finite check, or the norm.
     assert not [x for x in lines if "[1001]" in x and (" copy(" in x or " fusion(" in x)]
 
 

@@ -11,7 +11,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 # As in native/cuda/grid.h and listing.h. A handler refuses scratch that is too small.
-_DENSE_SHARE, _MOST_BLOCKS_OF_LEAF, _LEVEL_BITS = 8192, 8192, 4
+_DENSE_SHARE, _ROW_SHARE, _MOST_BLOCKS_OF_LEAF = 8192, 2048, 8192
+_LEVEL_BITS, _MORE_BITS_IN_BAGS, _WARP = 4, 2, 32
 _ALIGNMENT, _SUM_BYTES = 16, 8
 
 
@@ -20,6 +21,9 @@ class Listed(Protocol):
 
     @property
     def ids(self) -> jax.Array | None: ...
+
+    @property
+    def sources(self) -> jax.Array | None: ...
 
     @property
     def num_rows(self) -> int: ...
@@ -42,11 +46,13 @@ def scratch(work: Work, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     shares = [math.ceil(size / _DENSE_SHARE) for size in work.sizes]
     pieces = 0
     for table in work.tables:
+        row_size = math.prod(table.row_shape)
         count = table.num_rows if table.ids is None else len(table.ids)
-        shares.append(count)  # A block has at least one row.
+        shares.append(math.ceil(count * max(row_size, _WARP) / _ROW_SHARE))
         if table.ids is not None and count:
-            cuts = sum((count - 1) >> bits for bits in range(_LEVEL_BITS, 32, _LEVEL_BITS))
-            pieces += 2 * cuts * math.prod(table.row_shape)
+            first = _LEVEL_BITS + (table.sources is not None) * _MORE_BITS_IN_BAGS
+            cuts = sum((count - 1) >> bits for bits in range(first, 32, _LEVEL_BITS))
+            pieces += 2 * cuts * row_size
     blocks = sum(min(share, _MOST_BLOCKS_OF_LEAF) for share in shares)
     padding = _ALIGNMENT * (2 + len(work.tables))
     size = blocks * work.sums * _SUM_BYTES + pieces * np.dtype(dtype).itemsize + padding

@@ -71,18 +71,17 @@ class MissingKernel(Exception):
 def load_kernels() -> None:
     """Registers the native kernels with XLA, or raises a `RuntimeError` that says why it cannot.
 
-    The CUDA kernels are included if they were built. Tracing a step does this by itself. Call it in
-    a process that runs a step without tracing it, before loading an executable from
-    `jax.experimental.serialize_executable`. It returns nothing.
+    The CUDA kernels are included if they were built and the GPUs can run them. Tracing a step does
+    this by itself. Call it in a process that runs a step without tracing it, before loading an
+    executable from `jax.experimental.serialize_executable`. It returns nothing.
 
     >>> import jaxopt_kernels as jk
     >>> jk.load_kernels()  # doctest: +SKIP
     """
-    reason = why_unavailable()
-    if not reason and CUDA.path.exists() and devices("cuda"):
-        reason = why_unavailable("cuda")
-    if reason:
+    if reason := why_unavailable():
         raise RuntimeError(f"The native kernels are not available: {reason}")
+    if devices("cuda"):
+        why_unavailable("cuda")  # A GPU that cannot take them may still run "auto".
 
 
 def devices(platform: str) -> list[jax.Device]:

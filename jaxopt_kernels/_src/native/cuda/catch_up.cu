@@ -99,7 +99,7 @@ struct Idle {
   }
 };
 
-// A row may span blocks, which all read its step. So that is set in a later launch, whose last
+// A row may span warps, which all read its step. So that is set in a later launch, whose last
 // blocks add up each leaf's products.
 template <typename T>
 struct Stamp {

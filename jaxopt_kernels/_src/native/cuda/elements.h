@@ -35,10 +35,13 @@ struct Elements {
   JK_DEVICE void ForEachPack(Share share, int thread, const Visit& visit) const {
     constexpr int V = Formats::kWidth;
     if constexpr (Formats::kIsGeneral) {
-      const Range all = share.Of(lines.Padded(count), V * kThreads);
-      const int64_t packed = V > 1 && packs ? all.end - (all.end - all.begin) % V : all.begin;
-      if constexpr (V > 1) InGeneral<Formats, V>({all.begin, packed}, thread, visit);
-      InGeneral<Formats, 1>({packed, all.end}, thread, visit);
+      Range left = share.Of(lines.Padded(count), V * kThreads);
+      if constexpr (V > 1) {
+        const int64_t packed = packs ? left.end - (left.end - left.begin) % V : left.begin;
+        InGeneral<Formats, V>({left.begin, packed}, thread, visit);
+        left.begin = packed;
+      }
+      InGeneral<Formats, 1>(left, thread, visit);
     } else {
       const Range all = share.Of(count, V * kThreads);
       JK_UNROLL_BY(kUnroll)

@@ -22,7 +22,7 @@ struct PieceSums {
   }
 
   JK_DEVICE void Sum(const Listing& table, uint32_t piece, int thread) const {
-    const uint32_t length = 1u << kLevelBits * level, cut = (piece / 2 + 1) * length;
+    const uint32_t length = 1u << table.BitsOf(level), cut = (piece / 2 + 1) * length;
     const bool is_continued = piece % 2;
     Run run{cut, table.keys[cut], {}, level - 1};
     if (table.keys[cut - 1] != run.key || !table.IsRow(run.key)) return;

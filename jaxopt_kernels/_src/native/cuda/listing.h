@@ -9,6 +9,9 @@
 // each multiple of 16ᵏ positions. Where a run crosses one, an earlier launch has summed its piece
 // on each side, from terms or from pieces of the level below. A run's sum is that of its pieces at
 // the highest level whose cuts it crosses.
+//
+// The ids of a bag share a row of values, so the pieces would outweigh the gradient. There the
+// cuts are four times as far apart, and a thread may add 64 terms.
 #pragma once
 
 #include <vector>
@@ -20,7 +23,9 @@
 
 namespace jk::cuda {
 
-inline constexpr int kLevelBits = 4;
+// The same numbers are in backend/cuda.py, which sizes the scratch.
+inline constexpr int kLevelBits = 4, kMoreBitsInBags = 2;
+inline constexpr int64_t kRowShare = 2048;  // A block's least, with rows counted as at least 32.
 
 struct Term {
   int32_t row;  // Of the values, or -1.
@@ -52,7 +57,10 @@ struct Listing {
     teams = Teams(padded_row_size, packs, /*packs_of_lane=*/4, most_lanes);
   }
 
-  int Blocks() const { return row_size ? teams.Blocks(positions) : 0; }
+  int Blocks() const {
+    const int most = BlocksFor(positions * std::max<int64_t>(row_size, kWarpSize), kRowShare);
+    return row_size ? std::min(teams.Blocks(positions), most) : 0;
+  }
 
   template <typename Formats>
   bool Suits() const {
@@ -132,7 +140,7 @@ struct Listing {
     auto piece = [&](int64_t index) {
       return *reinterpret_cast<const Pack<T, V>*>(level + index * row_size);
     };
-    const int shift = kLevelBits * run.level;
+    const int shift = BitsOf(run.level);
     int64_t cut = run.position >> shift;
     Pack<T, V> sum = piece(2 * cut - is_continued);
     JK_UNROLL_BY(1)
@@ -171,9 +179,14 @@ struct Listing {
     return sum;
   }
 
+  // The logarithm of the distance between a level's cuts.
+  JK_PORTABLE int BitsOf(int level) const {
+    return kLevelBits * level + (level && sources ? kMoreBitsInBags : 0);
+  }
+
   // Each cut has two, the first of which ends there. Level 0 has none.
   JK_PORTABLE uint32_t PieceCount(int level) const {
-    return keys ? 2 * (int64_t{positions - 1} >> kLevelBits * level) : 0;
+    return keys ? 2 * (int64_t{positions - 1} >> BitsOf(level)) : 0;
   }
 
   template <typename T>
@@ -187,8 +200,8 @@ struct Listing {
  private:
   static constexpr int kAtOnce = 4;  // So that their loads overlap.
 
-  static JK_DEVICE int64_t NextCut(int64_t position, int level) {
-    return ((position >> kLevelBits * level) + 1) << kLevelBits * level;
+  JK_DEVICE int64_t NextCut(int64_t position, int level) const {
+    return ((position >> BitsOf(level)) + 1) << BitsOf(level);
   }
 
   JK_DEVICE bool Has(int64_t position, uint32_t key) const {

@@ -21,10 +21,10 @@ struct Pass {
 };
 
 // A step is bound by memory, and needs many loads in flight. Narrow packs take many threads for it.
-template <typename Formats, typename Cover, int kSlots>
+template <typename Formats, int kSlots>
 constexpr int BlocksPerCore() {
   if (Formats::kIsGeneral) return 2;
-  if (Formats::kWidth == kPackSize) return std::is_same_v<Cover, Elements> ? 4 : 3;
+  if (Formats::kWidth == kPackSize) return 3;
   return Formats::kMayHaveBlocks && kSlots > 2 ? 1 : 2;
 }
 
@@ -32,7 +32,7 @@ template <typename Formats, typename Cover>
 struct Measure {
   using T = typename Formats::Number;
   using Shared = BlockSums<T, 2>;
-  static constexpr int kBlocksPerCore = BlocksPerCore<Formats, Cover, 2>();
+  static constexpr int kBlocksPerCore = BlocksPerCore<Formats, 2>();
   Pass<T, Cover> pass;
   Adam<T> stand_in;
 
@@ -74,7 +74,7 @@ struct Finish {
   using T = typename Formats::Number;
   using Shared = BlockSums<T, 1>;
   using Slots = std::conditional_t<Formats::kIsGeneral, SlotsUpTo<kMaxSlots>, Rule>;
-  static constexpr int kBlocksPerCore = BlocksPerCore<Formats, Cover, Slots::kSlots>();
+  static constexpr int kBlocksPerCore = BlocksPerCore<Formats, Slots::kSlots>();
   Pass<T, Cover> pass;
   Rule stand_in;
 

@@ -205,8 +205,9 @@ class LeafView {
     return g;
   }
 
-  // A copy lets a loop keep its few pointers in registers. The general loop has too many.
-  std::conditional_t<Formats::kIsGeneral, const PlannedLeaf<T>&, PlannedLeaf<T>> leaf_;
+  // A copy keeps the pointers in registers. That pays only where a pack is little work.
+  static constexpr bool kCopies = !Formats::kIsGeneral && !Formats::kMayHaveBlocks;
+  std::conditional_t<kCopies, PlannedLeaf<T>, const PlannedLeaf<T>&> leaf_;
   const Storage& grad_;
   StepNumbers<T> numbers_;
   T ratio_;
