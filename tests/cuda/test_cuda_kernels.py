@@ -48,11 +48,11 @@ def emulating(name, value):
 
 
 def launches_of(function):
-    """Its result, its number of launches, and how many of those were of a general loop."""
+    """Its number of launches, and how many of those were of a general loop."""
     counters = setting("launches"), setting("general_launches")
     before = [x.value for x in counters]
-    result = jax.block_until_ready(function())
-    return result, *(x.value - old for x, old in zip(counters, before, strict=True))
+    jax.block_until_ready(function())
+    return [x.value - old for x, old in zip(counters, before, strict=True)]
 
 
 def runs_of_ids(width):
@@ -167,7 +167,7 @@ def test_a_buffer_that_splits_an_element_is_refused():
 )
 def test_launches_do_not_grow_with_the_leaves(make, launches):
     tx, params = make(0.1, max_grad_norm=1.0, backend="native"), [np.ones((2, 4), "f")] * 64
-    assert launches_of(lambda: run(tx, params, [params], jk.step))[1] == 2 + launches
+    assert launches_of(lambda: run(tx, params, [params], jk.step))[0] == 2 + launches
 
 
 # The dtypes of the params and of the gradients, and the options.
@@ -187,25 +187,21 @@ RULES = {name: make for name, make in OPTIMIZERS.items() if name.endswith(NATIVE
 }
 
 
-@needs_emulator
 @pytest.mark.parametrize("storage", COMMON_STORAGES.values(), ids=COMMON_STORAGES)
 @pytest.mark.parametrize("make", RULES.values(), ids=RULES)
 def test_each_common_storage_has_a_loop_with_the_general_one_s_bits(make, storage):
     dtype, grad_dtype, options = storage
     params, *grads = np.random.default_rng(0).normal(size=(3, 90, 96))
     params, grads = jnp.asarray(params, dtype), jnp.asarray(np.array(grads), grad_dtype)
-    tx = make(0.1, **options)
-    step, start = jax.jit(functools.partial(jk.step, tx)), tx.init(params)
 
-    def two_steps():
-        return step(grads[1], *step(grads[0], start, params)[::-1])
+    def two_steps(lr_scale):
+        return run(make(0.1, lr_scale=lr_scale, **options), params, grads, jk.step)
 
-    own, launches, general = launches_of(two_steps)
-    assert launches and not general
-    with emulating("shift_elements", 1):
-        misaligned, _, general = launches_of(two_steps)
-    assert general
-    assert_same_bits(own, misaligned)
+    # A vector of rates takes the general loop.
+    own, general = (functools.partial(two_steps, x) for x in (0.5, np.full(90, 0.5)))
+    assert_same_bits(own(), general())
+    if IS_EMULATED:
+        assert launches_of(own)[1] == 0 < launches_of(general)[1]
 
 
 @needs_emulator
@@ -216,7 +212,7 @@ def test_each_common_storage_has_a_loop_with_the_general_one_s_bits(make, storag
 def test_float32_rows_have_loops_of_their_own(make, catch_up):
     table, grad = jnp.ones((50, 128)), jk.RowSparse([3, 9, 3], jnp.ones((3, 128)), 50)
     tx = jk.lazy_rows(make(0.1, max_grad_norm=1.0, backend="native"), catch_up=catch_up)
-    _, launches, general = launches_of(lambda: run(tx, table, [grad, grad], jk.step))
+    launches, general = launches_of(lambda: run(tx, table, [grad, grad], jk.step))
     assert launches and not general
 
 
