@@ -18,16 +18,17 @@ constexpr size_t kStackBytes = 1 << 19;
   std::abort();
 }
 
-// swapcontext would make a system call each time. ASan must not take these for exceptions.
+// swapcontext would make a system call each time. ASan must not take these for exceptions, nor the
+// optimizer conclude from their bodies what a call leaves unchanged.
 using Saved = void* [5];
 
-[[gnu::noinline, gnu::no_sanitize_address]] void Jump(Saved to) { __builtin_longjmp(to, 1); }
+[[gnu::noipa, gnu::no_sanitize_address]] void Jump(Saved to) { __builtin_longjmp(to, 1); }
 
-[[gnu::noinline, gnu::no_sanitize_address]] void Switch(Saved from, Saved to) {
+[[gnu::noipa, gnu::no_sanitize_address]] void Switch(Saved from, Saved to) {
   if (!__builtin_setjmp(from)) Jump(to);
 }
 
-[[gnu::noinline, gnu::no_sanitize_address]] void Start(Saved from, const ucontext_t& to) {
+[[gnu::noipa, gnu::no_sanitize_address]] void Start(Saved from, const ucontext_t& to) {
   if (!__builtin_setjmp(from)) setcontext(&to);
 }
 
