@@ -245,7 +245,9 @@ def test_an_unfit_machine_runs_xla_or_raises_before_anything_is_donated(
     monkeypatch, platform, name, value, cause
 ):
     """The CPU runs the step. For CUDA it is lowered, which takes the path that a GPU's does."""
-    monkeypatch.setitem(library.BUILDS, platform, BUILD._replace(remedy=cause))  # Not yet loaded.
+    assert library.why_unavailable() is None  # The answer is kept, so ask on a fit machine.
+    not_yet_loaded = BUILD._replace(remedy=f"{name}={value}")
+    monkeypatch.setitem(library.BUILDS, platform, not_yet_loaded)
     monkeypatch.setattr(library, "devices", lambda _: jax.devices())
     params, grads = jnp.ones(8), jnp.ones(8)
 
@@ -266,6 +268,7 @@ def test_an_unfit_machine_runs_xla_or_raises_before_anything_is_donated(
 @needs_emulator
 def test_each_device_has_the_kernels_before_any_is_launched():
     """The emulator refuses to launch one that was not loaded."""
+    assert library.why_unavailable() is None
     assert setting("loaded_devices").value == 2 ** jax.local_device_count() - 1
 
 
