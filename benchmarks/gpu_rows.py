@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,11 +20,12 @@ from benchmarks.optimizers import (
     RATE,
     README_LAMB,
     by_step,
+    fused_runner,
     jax_contender,
-    torch_runner,
+    tree_workload,
 )
 from benchmarks.results import Findings
-from benchmarks.shapes import BERT, RESNET, TREES
+from benchmarks.shapes import BERT, RESNET
 from benchmarks.targets import FLOOR, Target, outcome, within
 
 _LARGE_TREE = RESNET if ON_CPU else BERT
@@ -34,23 +34,19 @@ _TRANSFORMER = f"Clipped AdamW on a transformer of {optax.tree.size(_SHAPES) / 1
 _OPTAX, _TRAINER = "optax, float32 weights", "jk.trainer, five bytes"
 
 
-def _size(tree: str) -> int:
-    return sum(map(math.prod, TREES[tree]))
-
-
 def _clipped_lamb() -> Iterator[Workload]:
     for tree in dict.fromkeys([RESNET, _LARGE_TREE]):
         peer = jax_contender(tree, "optax clip and LAMB", OPTAX_CHAIN)
         target = Target(2, peer.name) if tree == RESNET else within(1.2, FLOOR)
         ours = jax_contender(tree, "jk.step", README_LAMB, target, how=by_step)
-        yield Workload("Clipped LAMB", 44 * _size(tree), [peer, ours], tree)
+        yield tree_workload("Clipped LAMB", tree, 44, peer, ours)
 
 
 def _adamw() -> Iterator[Workload]:
     tree, fused = _LARGE_TREE, "PyTorch fused AdamW"
     make = functools.partial(jk.adamw, RATE, weight_decay=0.01, backend=AUTO)
     row = functools.partial(jax_contender, tree, how=by_step)
-    peer = functools.partial(torch_runner, tree, pytorch.fused("AdamW", weight_decay=0.01))
+    peer = functools.partial(fused_runner, tree, "AdamW", weight_decay=0.01)
     contenders = [
         row("float32", make(), Target(1, fused)),
         row("five bytes", make(**FIVE_BYTES), Target(1.3, "float32"), dtype=jnp.bfloat16),
@@ -58,7 +54,7 @@ def _adamw() -> Iterator[Workload]:
         *pytorch.contenders(fused, peer),
     ]
     contenders[1] = contenders[1]._replace(computes=None)
-    yield Workload("AdamW", 28 * _size(tree), contenders, tree)
+    yield tree_workload("AdamW", tree, 28, *contenders)
 
 
 def _loss(params: Any, tokens: jax.Array) -> jax.Array:

@@ -86,7 +86,7 @@ def torch_runner(tree: str, make: Callable[..., Any], dtype: Any = None) -> Runn
     return pytorch.runner(make(params, RATE).step, moved)
 
 
-def _fused(tree: str, name: str, **options: float) -> Runner:
+def fused_runner(tree: str, name: str, **options: float) -> Runner:
     return torch_runner(tree, pytorch.fused(name, **options))
 
 
@@ -106,7 +106,7 @@ def _ours(
     return rows if tree == RESNET else rows[:-1]
 
 
-def _workload(name: str, tree: str, bytes_each: int, *contenders: Contender) -> Workload:
+def tree_workload(name: str, tree: str, bytes_each: int, *contenders: Contender) -> Workload:
     return Workload(name, bytes_each * sum(map(math.prod, TREES[tree])), list(contenders), tree)
 
 
@@ -120,7 +120,7 @@ def _lamb(tree: str) -> Workload:
     half = jax_contender(
         tree, "jk.step, bfloat16", our_lamb(), level, how=by_step, dtype=jnp.bfloat16
     )
-    return _workload("LAMB", tree, 40, peer, *ours, half)
+    return tree_workload("LAMB", tree, 40, peer, *ours, half)
 
 
 def _clipped_lamb(tree: str) -> Workload:
@@ -133,7 +133,7 @@ def _clipped_lamb(tree: str) -> Workload:
         jax_contender(tree, "jk.step, bfloat16", README_LAMB, how=by_step, dtype=jnp.bfloat16),
         jax_contender(tree, "jk update of a chain", OUR_CHAIN, Target(3, peer.name)),
     ]
-    return _workload("Clipped LAMB with skip_nonfinite", tree, 44, peer, *ours)
+    return tree_workload("Clipped LAMB with skip_nonfinite", tree, 44, peer, *ours)
 
 
 def _adamw(tree: str) -> Workload:
@@ -141,10 +141,10 @@ def _adamw(tree: str) -> Workload:
         jax_contender(tree, "optax.adamw", optax.adamw(RATE, weight_decay=0.01)),
         "PyTorch fused AdamW",
     )
-    with_torch = pytorch.contenders(fused, lambda: _fused(tree, "AdamW", weight_decay=0.01))
+    with_torch = pytorch.contenders(fused, lambda: fused_runner(tree, "AdamW", weight_decay=0.01))
     tx = jk.adamw(RATE, weight_decay=0.01, backend=AUTO)
     step = jax_contender(tree, "jk.step", tx, Target(1.3, peer.name), Target(1, fused), how=by_step)
-    return _workload(
+    return tree_workload(
         "AdamW", tree, 28, peer, *with_torch, step, jax_contender(tree, "jk update", tx)
     )
 
@@ -154,15 +154,15 @@ def _skipping_lamb(tree: str) -> Workload:
     ours = jax_contender(
         tree, "jk.step", our_lamb(skip_nonfinite=True), Target(3.3, peer.name), how=by_step
     )
-    return _workload("LAMB with skip_nonfinite", tree, 44, peer, ours)
+    return tree_workload("LAMB with skip_nonfinite", tree, 44, peer, ours)
 
 
 def _momentum(tree: str) -> Workload:
     peer, fused = jax_contender(tree, "optax.sgd", _optax_sgd()), "PyTorch fused SGD"
     step, level = (Target(1.25, peer.name), Target(1, fused)), Target(0.97, peer.name)
     ours = _ours(tree, _our_momentum, *step, update=level, xla=level, native_update=False)
-    with_torch = pytorch.contenders(fused, lambda: _fused(tree, "SGD", momentum=0.9))
-    return _workload("Momentum", tree, 20, peer, *with_torch, *ours)
+    with_torch = pytorch.contenders(fused, lambda: fused_runner(tree, "SGD", momentum=0.9))
+    return tree_workload("Momentum", tree, 20, peer, *with_torch, *ours)
 
 
 def _rmsprop(tree: str, centered: bool) -> Workload:
@@ -172,7 +172,7 @@ def _rmsprop(tree: str, centered: bool) -> Workload:
     make = functools.partial(jk.rmsprop, RATE, **options)
     ours = _ours(tree, make, step, update=update, xla=xla, native_update=centered)
     name, bytes_each = ("Centered RMSProp with momentum", 36) if centered else ("RMSProp", 20)
-    return _workload(name, tree, bytes_each, peer, *ours)
+    return tree_workload(name, tree, bytes_each, peer, *ours)
 
 
 def _tiny(case: str, peer: Any, ours: Any) -> Workload:
